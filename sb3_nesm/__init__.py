@@ -1,0 +1,1 @@
+"""Average-reward reinforcement learning for Stable-Baselines3."""
