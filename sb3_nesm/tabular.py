@@ -27,6 +27,7 @@ class MDP:
     :param rewards: Reward of each outcome
     :param durations: Duration of each outcome
     :param start: Distribution of the first state
+    :param observations: What an agent sees in each state, if known. States past its end are never seen.
     """
 
     n_actions: int
@@ -36,6 +37,7 @@ class MDP:
     rewards: np.ndarray
     durations: np.ndarray
     start: np.ndarray
+    observations: np.ndarray | None = None
 
     @property
     def n_states(self) -> int:
@@ -51,6 +53,26 @@ class MDP:
     def states(self) -> np.ndarray:
         """State that each outcome leaves."""
         return self.rows // self.n_actions
+
+    def state_matrix(self, weights: np.ndarray) -> sparse.csr_array:
+        """
+        Sum a weight per outcome into a matrix of shape (S, S), which stores no zeros.
+
+        :param weights: One number per outcome
+        """
+        offsets = self.offsets[:: self.n_actions]
+        matrix = sparse.csr_array((weights, self.next_states, offsets), (self.n_states,) * 2, float, copy=True)
+        matrix.eliminate_zeros()
+        matrix.sum_duplicates()
+        return matrix
+
+    def state_sums(self, weights: np.ndarray) -> np.ndarray:
+        """
+        Sum a weight per outcome over the outcomes of each state.
+
+        :param weights: One number per outcome
+        """
+        return np.add.reduceat(weights, self.offsets[: -1 : self.n_actions])
 
     @classmethod
     def from_arrays(cls, P: Any, R: Any, start: Any = None, durations: Any = None) -> MDP:

@@ -1,0 +1,20 @@
+"""Exact answers for finite MDPs and Markov chains. It shares no maths with the learner, whose oracle it is."""
+
+from sb3_nesm.exact.dynamics import Dynamics, Trajectory
+from sb3_nesm.exact.linear import ConvergenceError
+from sb3_nesm.exact.solver import Solution, optimal_rate, policy_rate, ppi, solve
+from sb3_nesm.exact.tasks import from_env
+from sb3_nesm.tabular import MDP
+
+__all__ = [
+    "MDP",
+    "ConvergenceError",
+    "Dynamics",
+    "Solution",
+    "Trajectory",
+    "from_env",
+    "optimal_rate",
+    "policy_rate",
+    "ppi",
+    "solve",
+]
