@@ -1,0 +1,40 @@
+"""EVAL's search space for the zoo's ``--optimize``."""
+
+from typing import Any
+
+import optuna
+
+_NET_ARCHS = {"small": [64, 64], "medium": [128, 128], "big": [256, 256]}
+
+
+def sample_params(
+    trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any], windows: bool = True
+) -> dict[str, Any]:
+    """Draw one trial's constructor arguments. The first four parameters are what the zoo passes to any sampler.
+
+    :param trial: the trial that records the draws
+    :param n_actions: unused
+    :param n_envs: unused
+    :param additional_args: says whether the replay buffer is HER's, which has no windows
+    :param windows: whether to search over ``n_steps``
+    """
+    trial.suggest_float("learning_rate", 1e-4, 5e-3, log=True)
+    trial.suggest_categorical("batch_size", [64, 128, 256])
+    trial.suggest_categorical("train_freq", [8, 16, 32, 64])
+    trial.suggest_categorical("updates_per_step", [0.5, 1.0, 2.0, 4.0])
+    trial.suggest_int("reset_delay", 10, 1000, log=True)
+    trial.suggest_categorical("net_arch", list(_NET_ARCHS))
+    if windows and not additional_args.get("using_her_replay_buffer"):
+        trial.suggest_categorical("n_steps", [4, 8, 16, 32])
+    return convert_params(trial.params)
+
+
+def convert_params(params: dict[str, Any]) -> dict[str, Any]:
+    """Turn a trial's stored draws into constructor arguments, as ``--trial-id`` needs.
+
+    :param params: the draws of ``sample_params``
+    """
+    arguments = dict(params)
+    arguments["gradient_steps"] = round(arguments.pop("updates_per_step") * arguments["train_freq"])
+    arguments["policy_kwargs"] = {"net_arch": list(_NET_ARCHS[arguments.pop("net_arch")])}
+    return arguments

@@ -1,0 +1,100 @@
+"""What the commands need to know about an environment to score an agent on it in finite time."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import get_wrapper_class
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv
+
+_ENDLESS_CAP = 1_000
+_EPISODE_CAP = 2_000
+_PROBE_STEPS = 10_000
+# Gymnasium gives these no threshold, or one that the optimal policy often misses over ten episodes.
+_THRESHOLDS = {"Pendulum": -200.0, "CliffWalking": -13.0, "Taxi": 7.0, "FrozenLake": 0.70}
+
+
+@dataclass(frozen=True)
+class Task:
+    """How an environment is scored.
+
+    :param endless: whether the score is the reward per step
+    :param episode_cap: the time limit that evaluation needs, or None if the environment has its own
+    :param threshold: the mean return at which it counts as solved, if there is one
+    """
+
+    endless: bool
+    episode_cap: int | None
+    threshold: float | None
+
+    @classmethod
+    def of(cls, env_id: str, entry: dict[str, Any]) -> "Task":
+        """Describe an environment from its registration or, where that says nothing, from a run of random actions.
+
+        :param env_id: a registered environment
+        :param entry: zoo hyperparameters, whose ``env_kwargs`` and ``env_wrapper`` count
+        """
+        spec = gym.spec(env_id)
+        threshold = _THRESHOLDS.get(spec.name, spec.reward_threshold)
+        limit = entry.get("env_kwargs", {}).get("max_episode_steps") or spec.max_episode_steps or 0
+        limited = limit > 0 or ExperimentManager.is_atari(env_id)
+        if "sb3_nesm.envs" in ExperimentManager.entry_point(env_id):
+            return cls(True, None if limited else _ENDLESS_CAP, threshold)
+        if limited or spec.name in _THRESHOLDS:
+            return cls(False, None if limited else _EPISODE_CAP, threshold)
+        with make_env(env_id, entry) as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            for length in range(1, _PROBE_STEPS + 1):
+                _, _, terminated, truncated, _ = env.step(_random_action(env))
+                if terminated or truncated:
+                    return cls(False, None if truncated else max(_EPISODE_CAP, 2 * length), threshold)
+        return cls(True, _ENDLESS_CAP, threshold)
+
+
+def make_env(env_id: str, entry: dict[str, Any]) -> gym.Env:
+    """One environment, with a zoo entry's arguments and wrappers.
+
+    :param env_id: a registered environment
+    :param entry: zoo hyperparameters
+    """
+    env = gym.make(env_id, **entry.get("env_kwargs", {}))
+    wrap = get_wrapper_class(entry)
+    return wrap(env) if wrap else env
+
+
+def _random_action(env: gym.Env) -> Any:
+    if not env.has_wrapper_attr("action_masks"):
+        return env.action_space.sample()
+    mask, space = np.asarray(env.get_wrapper_attr("action_masks")(), dtype=np.int8).ravel(), env.action_space
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
+    if isinstance(space, gym.spaces.MultiBinary):
+        # Gymnasium's mask forces a bit to 0 or 1, or leaves it free with 2.
+        may_be_0, may_be_1 = mask.reshape(-1, 2).T
+        return space.sample((may_be_1 * (1 + may_be_0)).reshape(space.shape))
+    return space.sample(mask)
+
+
+def uses_masks(model: Any, env: VecEnv) -> bool:
+    """Whether the environment has action masks and the algorithm takes them.
+
+    :param model: a model, or its class
+    :param env: the environments that it will act in
+    """
+    return "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
+
+
+def evaluate_episodes(model: Any, env: VecEnv, **kwargs: Any) -> Any:
+    """SB3's ``evaluate_policy``, with the environment's action masks where they apply.
+
+    :param model: the model to evaluate
+    :param env: the environments to evaluate it in
+    :param kwargs: the other arguments of ``evaluate_policy``
+    """
+    return (evaluate_with_masks if uses_masks(model, env) else evaluate_policy)(model, env, **kwargs)

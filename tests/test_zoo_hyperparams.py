@@ -1,0 +1,113 @@
+"""Hyperparameter files: which entry applies, and YAML as people type it."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+import yaml
+from rl_zoo3 import ALGOS
+
+from sb3_nesm import zoo
+from sb3_nesm.zoo.algos import OUR_ALGOS
+from sb3_nesm.zoo.errors import InputError
+from sb3_nesm.zoo.hyperparams import default_file, read_entry
+
+zoo.register()
+
+TYPED = """\
+# réglages
+default:
+  policy: MlpPolicy
+  n_timesteps: 5e4
+  learning_rate: 1e-3
+  buffer_size: !!float 1e5
+  batch_size: 064
+  learning_starts: 1.5E3
+  train_freq: 8.0
+  callback:
+    - sb3_nesm.PPICallback:
+        update_interval: 2e3
+"""
+
+
+def write(folder: Path, content: str | bytes) -> str:
+    path = folder / "mine.yml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_numbers_and_encodings_as_typed(tmp_path, encoding, newline):
+    entry = read_entry("eval", "CartPole-v1", write(tmp_path, TYPED.replace("\n", newline).encode(encoding)))
+    expected = {
+        "policy": "MlpPolicy",
+        "n_timesteps": 50_000,
+        "learning_rate": 0.001,
+        "buffer_size": 100_000,
+        "batch_size": 64,
+        "learning_starts": 1500,
+        "train_freq": 8,
+        "callback": [{"sb3_nesm.PPICallback": {"update_interval": 2000}}],
+    }
+    assert repr(entry) == repr(expected)  # repr tells 8 from 8.0
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  learning_rate: 0,001", "must be a number"),
+        ("  learning_rate: '1e-3'", "without quotes"),
+        ("  n_timesteps: 50k", "must be a number"),
+        ("  n_timesteps: !!float 50k", "is no number"),
+        ("  batch_size: 12.5", "whole number"),
+        ("  batch_size:", "must be a number"),
+        ("  learning_rte: 1e-3", "Did you mean learning_rate"),
+        ("  policy: CnnPolicy", "given twice"),
+        ("\tbatch_size: 32", "cannot start any token"),
+        ("batch_size: 32", "indented"),
+        ("  # r\xe9glages", "UTF-8"),
+    ],
+)
+def test_a_mistake_names_its_line(tmp_path, line, message):
+    path = write(tmp_path, f"default:\n  policy: MlpPolicy\n{line}\n".encode("latin-1"))
+    with pytest.raises(InputError, match=f"mine.yml, line 3: .*{message}"):
+        read_entry("dqn", "CartPole-v1", path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "must map"), ("Acrobot-v1:\n  policy: MlpPolicy", "no entry"), ("default:\n  n_timesteps: 1", "no policy")],
+)
+def test_a_file_without_the_entry_is_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read_entry("dqn", "CartPole-v1", write(tmp_path, content))
+
+
+def test_which_entry_applies():
+    assert read_entry("dqn", "CartPole-v1")["learning_rate"] == 2.3e-3
+    assert "learning_rate" not in read_entry("dqn", "CartPole-v1", default=True)
+    assert "learning_rate" not in read_entry("dqn", "AccessControl-v0")
+    assert read_entry("sac", "Swimmer-v5")["gamma"] == 0.999
+    assert read_entry("dqn", "CartPole-v1", overrides={"gamma": 0.5})["gamma"] == 0.5
+
+
+def test_a_python_file_serves_as_in_the_zoo(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text("hyperparams = {'default': dict(policy='MlpPolicy', n_timesteps=1e3)}")
+    assert read_entry("eval", "CartPole-v1", str(path)) == {"policy": "MlpPolicy", "n_timesteps": 1000}
+
+
+def test_eval_ppi_has_its_callback_once_with_any_file(tmp_path):
+    assert str(read_entry("eval_ppi", "CartPole-v1")["callback"]).count("PPICallback") == 1
+    path = write(tmp_path, "default:\n  policy: MlpPolicy\n  callback: mine.Callback")
+    assert read_entry("eval_ppi", "CartPole-v1", path)["callback"] == ["mine.Callback", "sb3_nesm.PPICallback"]
+
+
+@pytest.mark.parametrize("algo", sorted(ALGOS))
+def test_every_shipped_entry_passes_the_checks(algo):
+    entries = yaml.safe_load(Path(default_file(algo)).read_bytes())
+    if algo in OUR_ALGOS:
+        assert {"default", "atari"} <= set(entries)
+    for env_id in set(entries) & set(gym.registry):
+        assert set(read_entry(algo, env_id)) >= set(entries[env_id])
