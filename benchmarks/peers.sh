@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Train the peers. Name the studies to run, or none for all of them. Finished runs are not repeated.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+compare() {
+    local study=$1
+    shift
+    "${PYTHON:-.venv/bin/python}" -m sb3_nesm compare --first-seed 100 --jobs "${JOBS:-2}" \
+        --out "${DATA:-benchmarks/data}/$study" "$@"
+}
+
+classic() {
+    compare classic --seeds 5 --until-solved --algos dqn ppo --envs CartPole-v1 Acrobot-v1 --eval-freq 500
+    compare classic --seeds 5 --until-solved --algos dqn --envs MountainCar-v0 --eval-freq 1000
+    compare classic --seeds 5 --until-solved --algos ppo --envs MountainCar-v0 --eval-freq 4000
+    compare classic --seeds 5 --until-solved --algos dqn ppo --envs LunarLander-v3 --eval-freq 4000
+}
+
+pendulum() {
+    compare pendulum --seeds 5 --until-solved --algos sac crossq --envs Pendulum-v1 --eval-freq 250
+    compare pendulum --seeds 5 --until-solved --algos ppo --envs Pendulum-v1 --eval-freq 2000
+}
+
+mujoco() {
+    compare mujoco --seeds 3 --algos sac --envs Hopper-v5 HalfCheetah-v5 --steps 60000 --eval-freq 10000
+}
+
+minatar() {
+    compare minatar --seeds 3 --algos dqn --envs MinAtar/Breakout-v1 --eval-freq 20000 \
+        --conf-file benchmarks/dqn.yml --gym-packages benchmarks.minatar_task
+}
+
+qrdqn() {
+    compare classic --seeds 5 --until-solved --algos qrdqn --envs CartPole-v1 Acrobot-v1 --eval-freq 500
+    compare classic --seeds 5 --until-solved --algos qrdqn --envs MountainCar-v0 --eval-freq 1000
+}
+
+discount() {
+    compare discount --seeds 3 --algos dqn:gamma=0.9 dqn:gamma=0.99 dqn:gamma=0.999 \
+        --envs HeavenAndHell-v0 LostSalesInventory-v0 --eval-freq 10000 --conf-file benchmarks/dqn.yml
+}
+
+[ $# -gt 0 ] || set -- classic pendulum mujoco minatar qrdqn discount
+for study in "$@"; do
+    "$study"
+done

@@ -1,0 +1,139 @@
+"""Turn the command line's algorithms, tasks and seeds into each run's full settings."""
+
+import ast
+import itertools
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from rl_zoo3 import ALGOS
+
+from sb3_nesm import EVAL, PAPER, PPICallback
+from sb3_nesm.compare.records import Settings
+from sb3_nesm.zoo.algos import OUR_ALGOS, constructor_parameters
+from sb3_nesm.zoo.errors import InputError
+from sb3_nesm.zoo.hyperparams import read_entry
+from sb3_nesm.zoo.tasks import Task
+
+_EVALUATIONS_PER_RUN = 25
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An algorithm as typed after ``--algos``: ``name[:default][,key=value,...]``.
+
+    :param label: the text as typed
+    :param algo: the zoo's name for the algorithm
+    :param use_default: whether to take the file's ``default`` entry even where the task has its own
+    :param overrides: hyperparameters that replace the entry's
+    """
+
+    label: str
+    algo: str
+    use_default: bool
+    overrides: dict[str, Any]
+
+    @classmethod
+    def parse(cls, label: str) -> "Variant":
+        """Read a variant. A value is a Python literal, and anything else stays text as it would in a YAML file.
+
+        :param label: for example ``eval:default,n_steps=1,policy_kwargs=dict(net_arch=[32,32])``
+        """
+        algo, _, options = label.partition(":")
+        if algo not in ALGOS:
+            raise InputError(f"Unknown algorithm {algo!r}. Choose from {', '.join(sorted(ALGOS))}.")
+        source = f"options({options})"
+        try:
+            call = ast.parse(source, mode="eval").body
+        except SyntaxError:
+            call = None
+        if not isinstance(call, ast.Call) or [ast.unparse(arg) for arg in call.args] not in ([], ["default"]):
+            raise InputError(
+                f"Cannot read {label!r}. Write {algo}:default, {algo}:key=value,key=value or "
+                f"{algo}:default,key=value, with quotes around a value that is no Python expression."
+            )
+        overrides = {}
+        for keyword in call.keywords:
+            try:
+                overrides[str(keyword.arg)] = ast.literal_eval(keyword.value)
+            except ValueError:
+                text = str(ast.get_source_segment(source, keyword.value))
+                overrides[str(keyword.arg)] = {"true": True, "false": False, "null": None}.get(text, text)
+        return cls(label, algo, bool(call.args), overrides)
+
+
+def plan(args: Namespace) -> list[Settings]:
+    """The settings of every run that the command line asks for.
+
+    :param args: the parsed flags of ``sb3-nesm compare``
+    """
+    variants = [Variant.parse(label) for label in dict.fromkeys(args.algos)]
+    files = _conf_files(args.conf_file)
+    runs = []
+    for env_id, variant in itertools.product(dict.fromkeys(args.envs), variants):
+        try:
+            gym.spec(env_id)
+        except gym.error.Error as error:
+            raise InputError(f"{error} Register your own environments with --gym-packages.") from error
+        source = files.get(variant.algo) or files.get("")
+        entry = read_entry(variant.algo, env_id, source, variant.overrides, variant.use_default)
+        budget = entry.pop("n_timesteps", 0)
+        steps = args.steps or budget
+        if steps <= 0:
+            raise InputError(f"{variant.label} has no positive n_timesteps for {env_id}. Add one, or pass --steps.")
+        shared = {
+            "label": variant.label,
+            "algo": variant.algo,
+            "env": env_id,
+            "steps": steps,
+            "hyperparams": entry,
+            "eval_freq": args.eval_freq or max(steps // _EVALUATIONS_PER_RUN, 1),
+            "until_solved": args.until_solved,
+            "code": _code(variant.algo, entry),
+            **_scoring(args, env_id, entry),
+        }
+        runs += [Settings(seed=args.first_seed + i, **shared) for i in range(args.seeds)]
+    return runs
+
+
+def _conf_files(items: list[str]) -> dict[str, str]:
+    """Map each algorithm to its file. A file given for all of them is kept under the empty name."""
+    files = {}
+    for item in items:
+        algo, _, path = item.partition("=")
+        files.update({algo: path} if path and algo in ALGOS else {"": item})
+    return files
+
+
+def _scoring(args: Namespace, env_id: str, entry: dict[str, Any]) -> dict[str, Any]:
+    try:
+        task = Task.of(env_id, entry)
+    except Exception:
+        # A broken environment must not stop the others. Its own runs will fail, and report why.
+        task = Task(endless=False, episode_cap=None, threshold=None)
+    if args.score == "rate" or (args.score == "auto" and task.endless):
+        return {"score": "rate", "eval_size": args.rate_steps, "episode_cap": None, "threshold": args.threshold}
+    return {
+        "score": "return",
+        "eval_size": args.eval_episodes,
+        "episode_cap": args.episode_cap or task.episode_cap,
+        "threshold": task.threshold if args.threshold is None else args.threshold,
+    }
+
+
+def _code(algo: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """What tells one implementation of an algorithm from another."""
+    package = ALGOS[algo].__module__.partition(".")[0]
+    code: dict[str, Any] = {package: getattr(sys.modules[package], "__version__", None)}
+    if algo in OUR_ALGOS:
+        code["EVAL"] = _defaults(EVAL) | (PAPER if algo == "eval_paper" else {})
+        code["policy"] = _defaults(EVAL.policy_aliases.get(entry["policy"], object))
+        if "PPICallback" in str(entry.get("callback")):
+            code["PPICallback"] = _defaults(PPICallback)
+    return code
+
+
+def _defaults(cls: type) -> dict[str, Any]:
+    return {name: p.default for name, p in constructor_parameters(cls).items() if p.default is not p.empty}
