@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.sparse import linalg as sparse_linalg
 
 from sb3_nesm.exact.graphs import closed_classes, period
-from sb3_nesm.exact.linear import ConvergenceError, block_means, solve_linear
+from sb3_nesm.exact.linear import ConvergenceError, solve_fully
 
 #: Up to this many states, the limit is found by squaring. That never subtracts, so the rarest moves count in full.
 SQUARING_STATES = 600
@@ -28,7 +28,7 @@ class LongRun:
             self._classes = np.unique(labels[closed], return_inverse=True)[1]
             self._transient, self._entering = chain[~closed][:, ~closed], chain[~closed][:, closed]
             uniform = 1 / np.bincount(self._classes)[self._classes]
-            self._stationary = np.maximum(_solve_fully(chain[closed][:, closed].T, uniform, self._classes), 0)
+            self._stationary = np.maximum(solve_fully(chain[closed][:, closed].T, uniform, self._classes), 0)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Return the long-run mean of ``values``, from each state."""
@@ -37,7 +37,7 @@ class LongRun:
         inside = np.bincount(self._classes, self._stationary * values[self._closed])[self._classes]
         means = np.full(len(values), inside[0])
         means[self._closed] = inside
-        means[~self._closed] += _solve_fully(self._transient, self._entering @ (inside - inside[0]))
+        means[~self._closed] += solve_fully(self._transient, self._entering @ (inside - inside[0]))
         return means
 
     def distribution(self, start: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ class LongRun:
             return start @ self._limit
         shares = np.ones(1)
         if self._classes.any():
-            visits = _solve_fully(self._transient.T, start[~self._closed])
+            visits = solve_fully(self._transient.T, start[~self._closed])
             shares = np.bincount(self._classes, start[self._closed] + self._entering.T @ visits)
         distribution = np.zeros(len(start))
         distribution[self._closed] = shares[self._classes] * self._stationary
@@ -99,17 +99,3 @@ def _limit_by_squaring(chain: np.ndarray) -> np.ndarray:
         if (abs(power - previous) <= 1e-12 * power).all():
             break
     return power
-
-
-def _solve_fully(chain: sparse.sparray, rhs: np.ndarray, blocks: np.ndarray | None = None) -> np.ndarray:
-    """Solve x − chain x = rhs to rounding. With ``blocks``, solve x = chain x with each block's sum that of rhs."""
-    x = np.zeros(len(rhs))
-    for _ in range(30):
-        residual = rhs - x + chain @ x - (0 if blocks is None else block_means(x, blocks))
-        if (
-            abs(residual).max(initial=0) <= 1e-14 * abs(x).max(initial=0)
-            and abs(residual).sum() <= 1e-8 * abs(rhs).sum()
-        ):
-            return x
-        x = x + solve_linear(chain, 1e-12, residual, blocks)
-    raise ConvergenceError("The chain has a set of states that takes too long to leave for double precision to resolve")

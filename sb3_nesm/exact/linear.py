@@ -23,58 +23,95 @@ class ConvergenceError(RuntimeError):
 
 def block_means(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """Return, for each state, the mean of ``values`` over the states with the same label in ``blocks``."""
+    if not blocks.any():
+        return np.full(len(values), values.mean())
     return np.bincount(blocks, values)[blocks] / np.bincount(blocks)[blocks]
 
 
-def solve_linear(
-    chain: sparse.sparray,
-    leak: np.ndarray | float,
-    rhs: np.ndarray,
-    blocks: np.ndarray | None = None,
-    column: np.ndarray | float = 1.0,
-) -> np.ndarray:
+def best_in_groups(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return the index of the largest value in each group, in the order of the groups' labels."""
+    order = np.lexsort((-values, groups))
+    return order[np.unique(groups[order], return_index=True)[1]]
+
+
+class LinearSystem:
     """
-    Approximately solve (1 + leak) x − chain x + column · block_means(x) = rhs.
+    The system (1 + leak) x − chain x + column · block_means(x) = rhs, for any right-hand side.
 
     The last term removes the singularity that a closed class has at zero leak.
 
     :param chain: A substochastic matrix or its transpose, with no entry between blocks
     :param leak: Addition to the diagonal, enough to make the matrix invertible without the last term
-    :param rhs: The right-hand side
     :param blocks: A label for each state, or None to leave out the last term
     :param column: Factor of the last term
     """
-    diagonal = 1 + np.broadcast_to(leak, rhs.shape)
 
-    def deflated(inverse: Operator) -> Operator:
-        """Add the last term to an inverse, by the Sherman–Morrison formula for each block."""
-        if blocks is None:
+    def __init__(
+        self,
+        chain: sparse.sparray,
+        leak: np.ndarray | float,
+        blocks: np.ndarray | None = None,
+        column: np.ndarray | float = 1.0,
+    ) -> None:
+        ones = np.ones(chain.shape[0])
+        self._chain, self._diagonal, self._blocks, self._column = chain, ones + leak, blocks, ones * column
+        self._inverse: Operator | None = None
+
+    def solve(self, rhs: np.ndarray) -> np.ndarray:
+        """Return an approximate solution."""
+        if self._inverse is None:
+            # A chain that mixes fast needs few Krylov steps. One that mixes slowly usually has small separators.
+            if len(rhs) > DENSE_STATES:
+                x, converged = _gmres(self._apply, rhs, restart=30, cycles=1)
+                if converged:
+                    return x
+            self._inverse = self._factorise()
+        return self._inverse(rhs)
+
+    def _apply(self, x: np.ndarray) -> np.ndarray:
+        last = 0 if self._blocks is None else self._column * block_means(x, self._blocks)
+        return self._diagonal * x - self._chain @ x + last
+
+    def _factorise(self) -> Operator:
+        chain, diagonal = self._chain, self._diagonal
+        if len(diagonal) <= DENSE_STATES:
+            return self._with_last_term(_dense_inverse(chain, diagonal))
+        if _bandwidth(chain) <= MAX_BANDWIDTH:
+            return self._with_last_term(_sparse_inverse(chain, diagonal))
+        rough = self._with_last_term(_sparse_inverse(_likeliest_moves(chain), diagonal - chain.diagonal()))
+        return lambda rhs: rough(_gmres(lambda y: self._apply(rough(y)), rhs, restart=100, cycles=10)[0])
+
+    def _with_last_term(self, inverse: Operator) -> Operator:
+        """Apply the Sherman–Morrison formula to each block."""
+        if (blocks := self._blocks) is None:
             return inverse
-        response = inverse(column * np.ones_like(rhs))
+        response = inverse(self._column)
         response /= 1 + block_means(response, blocks)
-        return lambda b: (x := inverse(b)) - response * block_means(x, blocks)
+        return lambda rhs: (x := inverse(rhs)) - response * block_means(x, blocks)
 
-    if len(rhs) <= DENSE_STATES:
-        factors = linalg.lu_factor(np.diag(diagonal) - chain.toarray(), check_finite=False)
-        return deflated(lambda b: linalg.lu_solve(factors, b, check_finite=False))(rhs)
 
-    def apply(x: np.ndarray) -> np.ndarray:
-        return diagonal * x - chain @ x + (0 if blocks is None else column * block_means(x, blocks))
-
-    # A chain that mixes fast needs few Krylov steps. One that mixes slowly usually has small separators.
-    x, converged = _gmres(apply, rhs, restart=30, cycles=1)
-    if converged:
-        return x
-    if _bandwidth(chain) <= MAX_BANDWIDTH:
-        return deflated(_sparse_inverse(chain, diagonal))(rhs)
-    precondition = deflated(_sparse_inverse(_likeliest_moves(chain), diagonal - chain.diagonal()))
-    return precondition(_gmres(lambda y: apply(precondition(y)), rhs, restart=100, cycles=10)[0])
+def solve_fully(chain: sparse.sparray, rhs: np.ndarray, blocks: np.ndarray | None = None) -> np.ndarray:
+    """Solve x − chain x + block_means(x) = rhs to rounding. Without ``blocks``, the chain must be transient."""
+    x, system = np.zeros(len(rhs)), LinearSystem(chain, 1e-12, blocks)
+    for _ in range(30):
+        residual = rhs - x + chain @ x - (0 if blocks is None else block_means(x, blocks))
+        size = abs(residual).max(initial=0)
+        if size <= 1e-14 * abs(x).max(initial=0) and size <= 1e-8 * abs(rhs).sum():
+            return x
+        x = x + system.solve(residual)
+    raise ConvergenceError("A set of states takes too long to leave for double precision to resolve")
 
 
 def _gmres(apply: Operator, rhs: np.ndarray, restart: int, cycles: int) -> tuple[np.ndarray, bool]:
     operator = sparse_linalg.LinearOperator((len(rhs), len(rhs)), apply, dtype=float)
     x, info = sparse_linalg.gmres(operator, rhs, rtol=KRYLOV_TOLERANCE, atol=0, restart=restart, maxiter=cycles)
     return x, info == 0
+
+
+def _dense_inverse(chain: sparse.sparray, diagonal: np.ndarray) -> Operator:
+    # The transpose is factorised without row swaps, which would leak rounding errors into closed classes.
+    factors = linalg.lu_factor((np.diag(diagonal) - chain.toarray()).T, check_finite=False)
+    return lambda rhs: linalg.lu_solve(factors, rhs, trans=1, check_finite=False)
 
 
 def _sparse_inverse(chain: sparse.sparray, diagonal: np.ndarray) -> Operator:
@@ -100,6 +137,5 @@ def _bandwidth(chain: sparse.sparray) -> int:
 def _likeliest_moves(chain: sparse.sparray) -> sparse.csr_array:
     """Keep each row's largest entry off the diagonal. That leaves trees and cycles, which factorise without fill."""
     moves = sparse.coo_array(chain - sparse.diags_array(chain.diagonal()))
-    order = np.lexsort((-moves.data, moves.row))
-    best = order[np.unique(moves.row[order], return_index=True)[1]]
+    best = best_in_groups(moves.data, moves.row)
     return sparse.csr_array((moves.data[best], (moves.row[best], moves.col[best])), shape=chain.shape)

@@ -8,11 +8,12 @@ preserve the rate then compete on differential value.
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from sb3_nesm.exact.bellman import Bellman
 from sb3_nesm.exact.chains import LongRun
 from sb3_nesm.exact.graphs import end_components
-from sb3_nesm.exact.linear import block_means
+from sb3_nesm.exact.linear import ConvergenceError, best_in_groups, block_means, solve_fully
 from sb3_nesm.exact.newton import Estimate, fixed_point, tolerance
 
 #: Rates that differ by less than this share of their size are equal.
@@ -27,7 +28,7 @@ def solve_multichain(bellman: Bellman) -> tuple[Bellman, Estimate]:
     if not labels.any():
         return bellman, own
     tie = RATE_TIE * abs(own.rates).max() + 10 * tolerance(inside, own, inside(own.values, own.rates))
-    rates = _best_reachable_rates(bellman, own, tie)
+    rates = _best_reachable_rates(bellman, own, labels, tie)
     stays = own.free & ~np.isin(labels, labels[rates > own.rates + tie])
     bellman = bellman.keeping(_preserves_rate(bellman, rates, tie))
     estimate = Estimate(np.where(stays, own.values, 0), np.where(stays, own.rates, rates), free=~stays)
@@ -57,25 +58,52 @@ def centred_values(bellman: Bellman, estimate: Estimate) -> np.ndarray:
     return values
 
 
-def _best_reachable_rates(bellman: Bellman, own: Estimate, tie: float) -> np.ndarray:
-    """Solve the stopping problem in which staying in a component pays its rate, and nothing else pays."""
-    rates = np.where(own.free, own.rates, own.rates[own.free].min())
-    if np.ptp(rates) <= tie:
-        return rates
-    unpaid = replace(bellman.mdp, rewards=np.zeros_like(bellman.mdp.rewards))
-    stopping = replace(_sharp(bellman), mdp=unpaid)
-    return fixed_point(stopping, Estimate(rates, np.zeros_like(rates), np.ones_like(own.free), floor=rates)).values
+def _best_reachable_rates(bellman: Bellman, own: Estimate, labels: np.ndarray, tie: float) -> np.ndarray:
+    """
+    Solve, by policy iteration, the stopping problem in which each component is one node and staying pays its rate.
+
+    No policy can circle between nodes for ever, so each has a well-defined value.
+    """
+    lowest = own.rates[own.free].min()
+    if own.rates[own.free].max() - lowest <= tie:
+        return np.where(own.free, own.rates, lowest)
+    exits, owners = _exits(bellman, labels)
+    n_nodes = exits.shape[1]
+    staying = np.full(n_nodes, -np.inf)
+    staying[labels[own.free]] = own.rates[own.free] - lowest
+    # The first options are to stay, one per node. They lead nowhere.
+    options = sparse.vstack([sparse.csr_array((n_nodes, n_nodes)), exits], format="csr")
+    owners, payoffs = np.append(np.arange(n_nodes), owners), np.append(staying, np.zeros(len(owners)))
+    chosen, gains = np.arange(n_nodes), np.maximum(staying, 0)
+    for _ in range(1000 + 2 * n_nodes):
+        worth = payoffs + options @ gains
+        best = best_in_groups(worth, owners)
+        improves = worth[best] > worth[chosen] + tie / 100
+        if not improves.any():
+            return lowest + gains[labels]
+        chosen = np.where(improves, best, chosen)
+        gains = solve_fully(options[chosen], payoffs[chosen])
+    raise ConvergenceError("The rates of the transient states did not converge")
+
+
+def _exits(bellman: Bellman, labels: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """Return the ways out of the nodes, as distributions over the next node, and the node that each one leaves."""
+    mdp = bellman.mdp
+    sources, targets = labels[mdp.states], labels[mdp.next_states]
+    leaving = np.flatnonzero(bellman.kept & (sources != targets))
+    # A risk seeker may count on a single outcome. Otherwise an action is repeated until it leaves.
+    _, first, ways = np.unique(
+        leaving if bellman.tilt > 0 else mdp.rows[leaving], return_index=True, return_inverse=True
+    )
+    weights = mdp.probabilities[leaving] / np.bincount(ways, mdp.probabilities[leaving])[ways]
+    exits = sparse.csr_array((weights, (ways, targets[leaving])), shape=(len(first), labels.max() + 1))
+    return exits, sources[leaving[first]]
 
 
 def _preserves_rate(bellman: Bellman, rates: np.ndarray, tie: float) -> np.ndarray:
     """Flag the outcomes of the actions with the best rate. A risk seeker also counts on their best outcomes."""
-    mdp = bellman.mdp
+    mdp, lucky = bellman.mdp, bellman.tilt > 0
     after = rates[mdp.next_states]
-    action_rates, _ = _sharp(bellman).over_outcomes(after)
-    reached = after if bellman.tilt > 0 else action_rates.ravel()[mdp.rows]
+    action_rates, _ = replace(bellman, tilt=np.inf if lucky else 0.0).over_outcomes(after)
+    reached = after if lucky else action_rates.ravel()[mdp.rows]
     return reached >= action_rates.max(axis=1)[mdp.states] - tie
-
-
-def _sharp(bellman: Bellman) -> Bellman:
-    """Return the operator as it acts on rates: over an endless run, they outweigh any finite KL cost."""
-    return replace(bellman, beta=np.inf, tilt=np.inf if bellman.tilt > 0 else 0.0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sb3_nesm.exact.bellman import Backup, Bellman
-from sb3_nesm.exact.linear import ConvergenceError, block_means, solve_linear
+from sb3_nesm.exact.linear import ConvergenceError, LinearSystem, block_means
 
 #: The residual to reach, as a share of the rewards in use.
 TOLERANCE = 1e-12
@@ -53,18 +53,18 @@ def fixed_point(bellman: Bellman, estimate: Estimate) -> Estimate:
 
 def implicit_step(bellman: Bellman, estimate: Estimate, horizon: float) -> tuple[Estimate, np.ndarray]:
     """Advance value iteration by ``horizon`` steps at once. Also return the rate that each state earned meanwhile."""
-    mdp, free, old_values = bellman.mdp, estimate.free, estimate.values
+    mdp, old_values = bellman.mdp, estimate.values
     leak = 1 / (horizon * mdp.durations.mean())
     held = None
     for _ in range(1000 + 2 * mdp.n_states):
         earned = estimate.rates + leak * (estimate.values - old_values)
         backup = bellman(estimate.values, earned)
         noise = tolerance(bellman, estimate, backup)
-        if abs(backup.residuals[free]).max() <= noise:
+        if abs(_errors(estimate, backup, noise)).max() <= noise:
             return estimate, earned
         if bellman.tilt < 0:
             # Against an adversary, Newton's method can cycle. Hold the policy until the adversary has its best reply.
-            if held is None or abs((reply := _under_policy(held, backup)).residuals[free]).max() <= noise:
+            if held is None or abs((reply := _under_policy(held, backup)).residuals).max() <= noise:
                 held = reply = backup
             backup = reply
         estimate = _newton_step(bellman, estimate, backup, leak, noise)
@@ -73,14 +73,20 @@ def implicit_step(bellman: Bellman, estimate: Estimate, horizon: float) -> tuple
 
 def tolerance(bellman: Bellman, estimate: Estimate, backup: Backup) -> float:
     """Return the largest residual that counts as zero."""
-    return TOLERANCE * _reward_scale(bellman, estimate, backup) + ROUNDING * abs(estimate.values).max()
+    mdp = bellman.mdp
+    sizes = abs(mdp.rewards) + abs(estimate.rates)[mdp.states] * mdp.durations
+    # A huge penalty that the policy avoids must not loosen the tolerance much.
+    in_use = mdp.state_sums(backup.flows(mdp) * sizes)[estimate.free].max() + 1e-6 * sizes.max()
+    return TOLERANCE * in_use + ROUNDING * abs(estimate.values).max()
 
 
 def is_converged(bellman: Bellman, estimate: Estimate) -> bool:
     """Say whether the Bellman equation holds on the free states. Its largest residual bounds the rates' error."""
     backup = bellman(estimate.values, estimate.rates)
-    limit = min(2 * tolerance(bellman, estimate, backup), WORST_TOLERANCE * _reward_scale(bellman, estimate, backup))
-    return bool(abs(backup.residuals[estimate.free]).max() <= limit)
+    noise = 2 * tolerance(bellman, estimate, backup)
+    if bellman.mdp.rewards.any():
+        noise = min(noise, WORST_TOLERANCE * (abs(bellman.mdp.rewards).max() + abs(estimate.rates).max()))
+    return bool(abs(_errors(estimate, backup, noise)).max() <= noise)
 
 
 def not_converged(bellman: Bellman, estimate: Estimate) -> ConvergenceError:
@@ -92,12 +98,12 @@ def not_converged(bellman: Bellman, estimate: Estimate) -> ConvergenceError:
     )
 
 
-def _reward_scale(bellman: Bellman, estimate: Estimate, backup: Backup) -> float:
-    """Size of the rewards that the policy collects. A huge penalty that it avoids must not loosen the tolerance."""
-    mdp = bellman.mdp
-    sizes = abs(mdp.rewards) + abs(estimate.rates)[mdp.states] * mdp.durations
-    scale = mdp.state_sums(backup.flows(mdp) * sizes)[estimate.free].max()
-    return scale or abs(estimate.values).max()
+def _errors(estimate: Estimate, backup: Backup, noise: float) -> np.ndarray:
+    """Return the free states' residuals without their noise, which a closed class would multiply by the horizon."""
+    residuals = backup.residuals
+    # A floor is an earlier solve's answer, and carries that solve's error.
+    matters = np.where(estimate.values > estimate.floor, abs(residuals) > noise / 4, residuals > 4 * noise)
+    return np.where(matters, residuals, 0)[estimate.free]
 
 
 def _under_policy(held: Backup, backup: Backup) -> Backup:
@@ -113,10 +119,8 @@ def _newton_step(bellman: Bellman, estimate: Estimate, backup: Backup, leak: flo
     chain, durations = mdp.state_matrix(flows), mdp.state_sums(flows * mdp.durations)[free]
     if not free.all():
         chain = chain[free][:, free]
-    # In a closed class the solve would multiply rounding noise by the horizon.
-    residuals = np.where(abs(backup.residuals[free]) > noise / 4, backup.residuals[free], 0)
     blocks = None if estimate.blocks is None else estimate.blocks[free]
-    step = solve_linear(chain, leak * durations, residuals, blocks, durations)
+    step = LinearSystem(chain, leak * durations, blocks, durations).solve(_errors(estimate, backup, noise))
     values, rates = estimate.values.copy(), estimate.rates.copy()
     if blocks is not None:
         shift = block_means(step, blocks)
