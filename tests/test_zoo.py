@@ -62,6 +62,12 @@ def test_eval_ppi_runs_its_callback(monkeypatch):
     assert models and isinstance(models[0], EVAL)
 
 
+def test_the_automatic_learning_rate_is_not_taken_for_a_schedule():
+    Path("mine.yml").write_text("default:\n  policy: MlpPolicy\n  n_timesteps: 64\n  learning_rate: auto\n")
+    run("train --algo eval --env CartPole-v1 --conf-file mine.yml")
+    assert EVAL.load("logs/eval/CartPole-v1_1/CartPole-v1.zip").learning_rate == "auto"
+
+
 def test_eval_paper_applies_under_a_users_file():
     Path("mine.yml").write_text("default:\n  policy: MlpPolicy\n  n_timesteps: 64\n  batch_size: 7\n")
     run("train --algo eval_paper --env CartPole-v1 --conf-file mine.yml")

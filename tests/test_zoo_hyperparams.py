@@ -63,6 +63,7 @@ def test_numbers_and_encodings_as_typed(tmp_path, encoding, newline):
         ("  batch_size: 12.5", "whole number"),
         ("  batch_size:", "must be a number"),
         ("  learning_rte: 1e-3", "Did you mean learning_rate"),
+        ("  policy_kwargs: dict(net_arch=[64, 64)", "no Python expression"),
         ("  policy: CnnPolicy", "given twice"),
         ("\tbatch_size: 32", "cannot start any token"),
         ("batch_size: 32", "indented"),
@@ -77,9 +78,14 @@ def test_a_mistake_names_its_line(tmp_path, line, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "must map"), ("Acrobot-v1:\n  policy: MlpPolicy", "no entry"), ("default:\n  n_timesteps: 1", "no policy")],
+    [
+        ("", "must map"),
+        ("default:\n  policy: mlppolicy", "line 2: policy must be MlpPolicy"),
+        ("Acrobot-v1:\n  policy: MlpPolicy", "no entry"),
+        ("default:\n  n_timesteps: 1", "no policy"),
+    ],
 )
-def test_a_file_without_the_entry_is_refused(tmp_path, content, message):
+def test_a_file_without_a_usable_entry_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read_entry("dqn", "CartPole-v1", write(tmp_path, content))
 

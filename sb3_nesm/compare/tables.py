@@ -78,15 +78,15 @@ def _group_row(group: Group) -> list[str]:
     count = str(len(done)) + "".join(f", {n} {status}" for status, n in others.items())
     row = [_text(settings.env), _text(group.name), count, f"{settings.steps:,}"]
     if not done:
-        return row + ["–"] * (len(_HEADINGS) - len(row))
+        return row + ["-"] * (len(_HEADINGS) - len(row))
 
     if settings.threshold is None:
-        row += ["–" if done[0].optimum is None else f"optimum {_number(done[0].optimum)}", *["–"] * 4]
+        row += ["-" if done[0].optimum is None else f"optimum {_number(done[0].optimum)}", *["-"] * 4]
     else:
         costs = np.array([[cost_to_solve(run, axis) for axis in _AXES] for run in done])
         steps, wall, cpu = np.median(costs, axis=0)
         row += [_number(settings.threshold), f"{np.isfinite(costs[:, 0]).sum()}/{len(done)}"]
-        row += [f"{steps:,.0f}", f"{wall:.1f}", f"{cpu:.1f}"] if np.isfinite(steps) else ["not solved", "–", "–"]
+        row += [f"{steps:,.0f}", f"{wall:.1f}", f"{cpu:.1f}"] if np.isfinite(steps) else ["not solved", "-", "-"]
 
     last = np.array([run.curve.score[-1] for run in done])
     low, high = bootstrap_interval(last)

@@ -10,7 +10,6 @@ from contextlib import closing, redirect_stdout
 from typing import Any
 
 import torch as th
-from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import set_random_seed
 
@@ -24,7 +23,7 @@ _EVAL_ENVS = 10
 _EVAL_SEEDS_FROM = 1_000_000
 
 
-class _ResolvedExperiment(ExperimentManager):
+class _ResolvedExperiment(zoo.Experiment):
     """A zoo experiment whose hyperparameters are already chosen."""
 
     def __init__(self, settings: Settings, folder: str) -> None:
@@ -52,7 +51,7 @@ def train(settings: Settings, gym_packages: list[str]) -> Run:
         return Run(settings, "failed", f"{type(error).__name__}: {error}")
 
 
-def _train(settings: Settings, experiment: ExperimentManager) -> Run:
+def _train(settings: Settings, experiment: zoo.Experiment) -> Run:
     th.set_num_threads(1)
     # The first optimiser step in a process imports a second's worth of torch, which is no algorithm's cost.
     th.optim.Adam([th.zeros(1, requires_grad=True)]).step()
@@ -83,5 +82,5 @@ def _optimum(settings: Settings) -> float | None:
     # A wrapper may change the rewards, and the solver sees only what is under it.
     if settings.score != "rate" or settings.hyperparams.get("env_wrapper"):
         return None
-    with make_env(settings.env, settings.hyperparams) as env:
+    with closing(make_env(settings.env, settings.hyperparams)) as env:
         return exact.optimal_rate(env)

@@ -48,6 +48,12 @@ class Experiment(ExperimentManager):
         pprint(saved)
         return deepcopy(entry), saved
 
+    @staticmethod
+    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+        # The zoo takes any text for a linear schedule.
+        kept = {"learning_rate": hyperparams.pop("learning_rate")} if hyperparams.get("learning_rate") == "auto" else {}
+        return ExperimentManager._preprocess_schedules(hyperparams) | kept
+
 
 def capped_env_kwargs(env_id: str, entry: dict[str, Any], env_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Add a time limit to an evaluation environment's arguments, if it has none.

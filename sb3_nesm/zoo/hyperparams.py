@@ -1,5 +1,6 @@
 """Find an algorithm's hyperparameters for a task, and check them before anything trains."""
 
+import ast
 import difflib
 import importlib
 import re
@@ -20,6 +21,7 @@ _ZOO_KEYS: dict[str, Any] = {"n_timesteps": int, "n_envs": int, "frame_stack": i
 _ZOO_KEYS |= dict.fromkeys(
     ["normalize", "env_wrapper", "vec_env_wrapper", "env_kwargs", "monitor_kwargs", "callback", "noise_type"]
 )
+_PYTHON_KEYS = ("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
 _SCHEDULE_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
 
@@ -54,10 +56,10 @@ def read_entry(
     def place(*keys: str) -> str:
         return f"{source}, line {lines[keys]}" if keys in lines else source
 
-    for name, entry in entries.items():
+    for heading, content in entries.items():
         # A key that lost its indentation would otherwise be dropped in silence.
-        if lines and not isinstance(entry, dict) and (name == env_id or name in _types(algo)):
-            raise InputError(f"{place(name)}: expected an environment's id with its settings indented below it")
+        if lines and ((heading == env_id and not isinstance(content, dict)) or heading in _types(algo)):
+            raise InputError(f"{place(heading)}: expected an environment's id with its settings indented below it")
 
     own = [env_id]
     if "mujoco" in ExperimentManager.entry_point(env_id):
@@ -104,15 +106,25 @@ def _checked(algo: str, key: str, value: Any, place: str) -> Any:
     if key not in types:
         hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(str(key), types, n=1))
         raise InputError(f"{place}: {algo} has no hyperparameter {key!r}.{hint}")
+    policies = rl_zoo3.ALGOS[algo].policy_aliases
+    if key == "policy" and isinstance(value, str) and value not in policies and "." not in value.strip("."):
+        raise InputError(f"{place}: policy must be {', '.join(policies)} or a class's dotted path, not {value!r}")
+    if key in _PYTHON_KEYS and isinstance(value, str):
+        try:
+            ast.parse(value.strip(), mode="eval")
+        except SyntaxError as error:
+            raise InputError(f"{place}: {key} is no Python expression: {error.msg}") from None
     allowed = get_args(types[key]) or (types[key],)
-    if int not in allowed and float not in allowed:
-        return value
+    return _number(key, value, allowed, place) if int in allowed or float in allowed else value
+
+
+def _number(key: str, value: Any, allowed: tuple[Any, ...], place: str) -> Any:
     if isinstance(value, float) and float not in allowed:
         if not value.is_integer():
             raise InputError(f"{place}: {key} must be a whole number, not {value}")
         return int(value)
     if isinstance(value, str):
-        if key in _SCHEDULE_KEYS:
+        if key in _SCHEDULE_KEYS and value != "auto":
             valid = bool(re.fullmatch(r"[a-z]+_(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value))
         else:
             valid = str in allowed or any(get_origin(t) is Literal and value in get_args(t) for t in allowed)

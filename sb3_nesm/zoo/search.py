@@ -29,12 +29,12 @@ def sample_params(
     return convert_params(trial.params)
 
 
-def convert_params(params: dict[str, Any]) -> dict[str, Any]:
+def convert_params(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """Turn a trial's stored draws into constructor arguments, as ``--trial-id`` needs.
 
-    :param params: the draws of ``sample_params``
+    :param sampled_params: the draws of ``sample_params``
     """
-    arguments = dict(params)
+    arguments = dict(sampled_params)
     arguments["gradient_steps"] = round(arguments.pop("updates_per_step") * arguments["train_freq"])
     arguments["policy_kwargs"] = {"net_arch": list(_NET_ARCHS[arguments.pop("net_arch")])}
     return arguments
