@@ -39,7 +39,7 @@ class AccessControl(FiniteMDP):
         R = served * np.asarray(priorities)[kind, None]
         super().__init__(P, R, (free == n_servers) / len(priorities), render_mode=render_mode)
         self.observations = observations
-        self.observation_space = spaces.MultiDiscrete(shape)
+        self.observation_space = spaces.MultiDiscrete(list(shape))
 
     def _observe(self) -> np.ndarray:
         return self.observations[self.state].copy()

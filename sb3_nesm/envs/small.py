@@ -63,7 +63,7 @@ def safe_or_risky() -> FiniteMDP:
     The safe route is the better one when ``risk * beta`` is below log((1 + √17) / 8) = −0.446.
     """
     P = np.zeros((4, 2, 4))
-    P[0] = [[0, 1, 0, 0], [0, 0, 0.8, 0.2]]
+    P[0] = [[0, 1.0, 0, 0], [0, 0, 0.8, 0.2]]
     P[1:, :, 0] = 1
     return FiniteMDP(P, np.outer([0, 1, 2, -1], [1, 1]), start=0)
 

@@ -14,8 +14,10 @@ from sb3_nesm.exact.bellman import Bellman
 from sb3_nesm.exact.graphs import any_in_row
 from sb3_nesm.exact.linear import block_means
 from sb3_nesm.exact.multichain import centred_values
-from sb3_nesm.exact.newton import HORIZONS, Estimate, implicit_step, is_converged, not_converged, tolerance
+from sb3_nesm.exact.newton import Estimate, implicit_step, is_converged, not_converged, tolerance
 
+#: They grow slowly, because the values of sets with different rates drift apart in proportion until they are split.
+HORIZONS = 10.0 ** np.minimum(np.arange(1, 27), 12)
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -24,7 +26,7 @@ def solve_averse(bellman: Bellman) -> tuple[Bellman, Estimate]:
     n_states = bellman.mdp.n_states
     blocks = np.zeros(n_states, dtype=int)
     estimate = Estimate(np.zeros(n_states), np.zeros(n_states), np.ones(n_states, dtype=bool), blocks)
-    for attempt, horizon in enumerate((*10.0 ** np.arange(1, 9), *HORIZONS), start=1):
+    for attempt, horizon in enumerate(HORIZONS, start=1):
         while True:
             estimate, earned = implicit_step(bellman, estimate, horizon)
             if is_converged(bellman, estimate):

@@ -44,7 +44,7 @@ class LongRun:
         """Return the long-run share of steps in each state, from the distribution ``start``."""
         if self._limit is not None:
             return start @ self._limit
-        shares = np.ones(1)
+        shares: np.ndarray = np.ones(1)
         if self._classes.any():
             visits = solve_fully(self._transient.T, start[~self._closed])
             shares = np.bincount(self._classes, start[self._closed] + self._entering.T @ visits)

@@ -56,6 +56,7 @@ class LinearSystem:
         ones = np.ones(chain.shape[0])
         self._chain, self._diagonal, self._blocks, self._column = chain, ones + leak, blocks, ones * column
         self._inverse: Operator | None = None
+        self._is_rough = False
 
     def solve(self, rhs: np.ndarray) -> np.ndarray:
         """Return an approximate solution."""
@@ -65,21 +66,25 @@ class LinearSystem:
                 x, converged = _gmres(self._apply, rhs, restart=30, cycles=1)
                 if converged:
                     return x
-            self._inverse = self._factorise()
-        return self._inverse(rhs)
+            self._inverse = self._with_last_term(self._factorise())
+        inverse = self._inverse
+        if self._is_rough:
+            rhs, _ = _gmres(lambda y: self._apply(inverse(y)), rhs, restart=100, cycles=10)
+        return inverse(rhs)
 
     def _apply(self, x: np.ndarray) -> np.ndarray:
         last = 0 if self._blocks is None else self._column * block_means(x, self._blocks)
         return self._diagonal * x - self._chain @ x + last
 
     def _factorise(self) -> Operator:
+        """Invert the matrix without the last term, or only a rough copy of it if the factors would fill in."""
         chain, diagonal = self._chain, self._diagonal
         if len(diagonal) <= DENSE_STATES:
-            return self._with_last_term(_dense_inverse(chain, diagonal))
-        if _bandwidth(chain) <= MAX_BANDWIDTH:
-            return self._with_last_term(_sparse_inverse(chain, diagonal))
-        rough = self._with_last_term(_sparse_inverse(_likeliest_moves(chain), diagonal - chain.diagonal()))
-        return lambda rhs: rough(_gmres(lambda y: self._apply(rough(y)), rhs, restart=100, cycles=10)[0])
+            return _dense_inverse(chain, diagonal)
+        self._is_rough = _bandwidth(chain) > MAX_BANDWIDTH
+        if self._is_rough:
+            chain, diagonal = _likeliest_moves(chain), diagonal - chain.diagonal()
+        return _sparse_inverse(chain, diagonal)
 
     def _with_last_term(self, inverse: Operator) -> Operator:
         """Apply the Sherman–Morrison formula to each block."""

@@ -19,8 +19,10 @@ TOLERANCE = 1e-12
 ROUNDING = 1e-14
 #: Values so large that rounding leaves more than this share of the rewards are an error.
 WORST_TOLERANCE = 1e-5
-#: The horizons of successive implicit steps, in steps of mean duration.
-HORIZONS = (1e9, 1e10, 1e11, *[1e12] * 10)
+#: An implicit step may keep a residual of this share of the error that its horizon leaves anyway.
+SLACK = 0.1
+#: The horizons of successive implicit steps, in steps of mean duration. Short ones first prevent overshoot.
+HORIZONS = (1e2, 1e4, 1e6, 1e8, 1e10, *[1e12] * 15)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,17 +56,19 @@ def fixed_point(bellman: Bellman, estimate: Estimate) -> Estimate:
 def implicit_step(bellman: Bellman, estimate: Estimate, horizon: float) -> tuple[Estimate, np.ndarray]:
     """Advance value iteration by ``horizon`` steps at once. Also return the rate that each state earned meanwhile."""
     mdp, old_values = bellman.mdp, estimate.values
-    leak = 1 / (horizon * mdp.durations.mean())
+    mean_duration = mdp.durations.mean()
+    leak = 1 / (horizon * mean_duration)
     held = None
     for _ in range(1000 + 2 * mdp.n_states):
         earned = estimate.rates + leak * (estimate.values - old_values)
         backup = bellman(estimate.values, earned)
         noise = tolerance(bellman, estimate, backup)
-        if abs(_errors(estimate, backup, noise)).max() <= noise:
+        enough = max(noise, SLACK * abs(earned - estimate.rates).max() * mean_duration)
+        if abs(_errors(estimate, backup, noise)).max() <= enough:
             return estimate, earned
         if bellman.tilt < 0:
             # Against an adversary, Newton's method can cycle. Hold the policy until the adversary has its best reply.
-            if held is None or abs((reply := _under_policy(held, backup)).residuals).max() <= noise:
+            if held is None or abs((reply := _under_policy(held, backup)).residuals).max() <= enough:
                 held = reply = backup
             backup = reply
         estimate = _newton_step(bellman, estimate, backup, leak, noise)

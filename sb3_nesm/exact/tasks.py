@@ -77,7 +77,7 @@ def _from_toy_text(env: Any, reset_delay: float, reset_reward: float) -> MDP:
         raise ValueError("Taxi's table of transitions leaves out its fickle passenger")
     n_states, n_actions = len(env.P), len(env.P[0])
     start = start_distribution(env.initial_state_distrib, n_states)
-    rows = [
+    rows: list[list[tuple]] = [
         [(p, n_states if ended else after, reward, 1) for p, after, reward, ended in env.P[state][action] if p > 0]
         for state in range(n_states)
         for action in range(n_actions)
