@@ -14,7 +14,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, NullLocator
 except ImportError as error:
-    raise ImportError("The plots need matplotlib: pip install 'sb3-nesm[plots]'") from error
+    raise ImportError("The plots need matplotlib, which comes with the [plots] extra") from error
 
 REFERENCE_LINE: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 1}
 

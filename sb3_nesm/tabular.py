@@ -60,8 +60,9 @@ class MDP:
 
         :param weights: One number per outcome
         """
-        offsets = self.offsets[:: self.n_actions]
-        matrix = sparse.csr_array((weights, self.next_states, offsets), (self.n_states,) * 2, float, copy=True)
+        # Older versions of scipy's graph routines take only 32-bit indices.
+        indices = self.next_states.astype(np.intc), self.offsets[:: self.n_actions].astype(np.intc)
+        matrix = sparse.csr_array((weights.astype(float), *indices), (self.n_states,) * 2)
         matrix.eliminate_zeros()
         matrix.sum_duplicates()
         return matrix

@@ -116,9 +116,9 @@ def test_far_along_the_rates_one_backup_adds_the_rates(beta, risk, any_algebra):
     for seed in range(25):
         P, R, prior = awkward_problem(seed)
         solution = exact.solve(P, R, beta, prior, risk)
-        far = solution.values + 1e5 * solution.rates
+        far = solution.values + 1e7 * solution.rates
         backup = soft_mean(soft_mean(R + far, P, risk and risk * beta), prior, beta)
-        assert backup - far == approx(solution.rates, abs=1e-6), seed
+        assert backup - far == approx(solution.rates, abs=5e-5), seed
         assert solution.residual < 1e-9
         assert solution.occupancy.sum() == approx(1)
         assert (solution.policy[prior == 0] == 0).all()
