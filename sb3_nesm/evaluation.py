@@ -1,0 +1,53 @@
+"""Measuring a policy's reward per step, also where episodes never end."""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+# The run is cut into this many stretches, each long enough for their means to be nearly independent.
+N_BATCHES = 25
+
+
+def evaluate_rate(
+    model: Any, env: gym.Env | VecEnv | str, n_steps: int = 100_000, deterministic: bool = True, seed: int | None = None
+) -> tuple[float, float]:
+    """
+    Run a policy for a fixed number of steps, restarting whenever an episode ends.
+
+    The standard error comes from the means of 25 stretches of the run. That allows for autocorrelation as long as
+    a stretch is much longer than the task's mixing time.
+
+    :param model: Anything with SB3's ``predict``. It is given the environment's action masks if it takes them.
+    :param env: An environment, a vector of them, or an id. ``VecNormalize`` does not change the reward's units.
+    :param n_steps: The steps to take, over all environments
+    :param deterministic: Passed to ``predict``
+    :param seed: Seeds the environment
+    :return: The reward per step, or per unit of ``info["duration"]``, and its standard error
+    """
+    single = gym.make(env) if isinstance(env, str) else env
+    envs = single if isinstance(single, VecEnv) else DummyVecEnv([lambda: single])
+    length = int(n_steps) // envs.num_envs
+    if length < 2:
+        raise ValueError(f"`n_steps` must give each environment at least 2 steps, but is {n_steps}.")
+    if seed is not None:
+        envs.seed(seed)
+    masked = envs.has_attr("action_masks") and "action_masks" in inspect.signature(model.predict).parameters
+    normalizer = unwrap_vec_normalize(envs)
+
+    n_batches = min(N_BATCHES, length)
+    rewards, durations = [0.0] * n_batches, [0.0] * n_batches
+    obs, state, dones = envs.reset(), None, np.ones(envs.num_envs, dtype=bool)
+    for t in range(length):
+        masks = {"action_masks": np.stack(envs.env_method("action_masks"))} if masked else {}
+        actions, state = model.predict(obs, state=state, episode_start=dones, deterministic=deterministic, **masks)
+        obs, reward, dones, infos = envs.step(actions)
+        batch = t * n_batches // length
+        rewards[batch] += sum((reward if normalizer is None else normalizer.get_original_reward()).tolist())
+        durations[batch] += sum(info.get("duration", 1.0) for info in infos)
+
+    rate = sum(rewards) / sum(durations)
+    excess = np.array(rewards) - rate * np.array(durations)
+    return float(rate), float(excess.std(ddof=1) * np.sqrt(n_batches) / sum(durations))

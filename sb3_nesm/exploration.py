@@ -1,0 +1,141 @@
+"""The behaviour policy: a softer copy of the policy, with noise that persists, and optimism where states repeat."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.noise import ActionNoise
+
+from sb3_nesm.knobs import K
+from sb3_nesm.observations import Obs, leaves, to_tensor
+from sb3_nesm.policies import EVALPolicy
+
+# Visit counts start afresh past this many state-action pairs.
+MAX_COUNTS = 2**21
+
+
+class HeldNoise:
+    """
+    Noise that each environment keeps for a heavy-tailed number of steps, so that exploration has a direction.
+
+    :param draw: Draws one environment's noise
+    :param n_envs: The number of environments
+    :param longest: The most steps that a draw is kept
+    :param rng: The source of randomness
+    """
+
+    def __init__(self, draw: Callable[[], np.ndarray], n_envs: int, longest: int, rng: np.random.Generator):
+        self.draw, self.longest, self.rng = draw, longest, rng
+        self.noise = np.stack([draw() for _ in range(n_envs)])
+        self.left = [0] * n_envs
+
+    def step(self) -> np.ndarray:
+        """The noise for this step, one row for each environment."""
+        for env, left in enumerate(self.left):
+            if left == 0:
+                self.noise[env], left = self.draw(), min(int((1 - self.rng.random()) ** -K["hold"]), self.longest)
+                if K["long"]:
+                    self.noise[env] *= left ** K["long"]
+            self.left[env] = left - 1
+        return self.noise
+
+
+class VisitCounts:
+    """
+    How often each action was taken in each state.
+
+    :param n_actions: The number of actions
+    """
+
+    def __init__(self, n_actions: int):
+        self.n_actions = n_actions
+        self.table: dict[bytes, np.ndarray] = {}
+
+    @staticmethod
+    def suits(space: spaces.Space) -> bool:
+        """Whether observations are whole numbers, and few enough of them that states may repeat."""
+        if isinstance(space, spaces.Dict):
+            return all(map(VisitCounts.suits, space.spaces.values()))
+        return np.dtype(space.dtype).kind in "iub" and math.prod(space.shape or ()) <= 32
+
+    def rows(self, obs: Obs) -> list[np.ndarray]:
+        """Each environment's counts, to read and to add to."""
+        if len(self.table) * (self.n_actions + 16) > MAX_COUNTS:
+            self.table.clear()
+        keys = [b"".join(part.tobytes() for part in parts) for parts in zip(*leaves(obs), strict=True)]
+        for key in keys:
+            if key not in self.table:
+                self.table[key] = np.zeros(self.n_actions)
+        return [self.table[key] for key in keys]
+
+
+class DiscreteExplorer:
+    """
+    Takes argmax(logits + Gumbel noise), which samples the softmax while letting the noise persist.
+
+    :param policy: The policy
+    :param n_envs: The number of environments
+    :param noise_hold: The most steps that noise is kept
+    :param optimism: The bonus for rarely tried actions, in units of the reward scale
+    :param rng: The source of randomness
+    """
+
+    def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, optimism: float, rng: np.random.Generator):
+        self.policy, self.head, self.optimism = policy, policy.online, optimism
+        n_actions = self.head.n_actions
+        self.noise = HeldNoise(lambda: rng.gumbel(size=n_actions), n_envs, noise_hold, rng)
+        self.counts = VisitCounts(n_actions) if optimism and VisitCounts.suits(policy.observation_space) else None
+        self.envs = np.arange(n_envs)
+
+    def act(
+        self, obs: Any, masks: np.ndarray | None, where: str, action_noise: ActionNoise | None
+    ) -> tuple[Any, Any, Any]:
+        """The actions for the environments, the same for the buffer, and their log-probabilities."""
+        policy = self.policy
+        tensors = to_tensor(obs, policy.device)
+        preferences = self.head.preferences(tensors).numpy(force=True)
+        if self.counts is not None:
+            counts = self.counts.rows(obs)
+            preferences = preferences + self.optimism * (1 + np.array(counts) / K["cmin"]) ** -K["cpow"]
+        logits = policy.estimates.behaviour_sharpness * preferences
+        if (base := policy.base(tensors, masks, where)) is not None:
+            logits += base.numpy(force=True)
+        choices = (logits + self.noise.step()).argmax(1)
+        if self.counts is not None:
+            for row, choice in zip(counts, choices, strict=True):
+                row[choice] += 1
+        actions = policy.to_env(choices)
+        return actions, actions, logits[self.envs, choices] - np.logaddexp.reduce(logits, axis=1)
+
+
+class BoxExplorer:
+    """
+    Samples a widened copy of the actor's Gaussian.
+
+    :param policy: The policy
+    :param n_envs: The number of environments
+    :param noise_hold: The most steps that noise is kept
+    :param rng: The source of randomness
+    """
+
+    def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, rng: np.random.Generator):
+        self.policy, self.head = policy, policy.online
+        self.noise = HeldNoise(lambda: rng.standard_normal(self.head.action_dim), n_envs, noise_hold, rng)
+
+    def act(
+        self, obs: Any, masks: np.ndarray | None, where: str, action_noise: ActionNoise | None
+    ) -> tuple[Any, Any, Any]:
+        """The actions for the environments, the same scaled to [−1, 1], and their log-densities before the squash."""
+        policy, estimates = self.policy, self.policy.estimates
+        tensors = to_tensor(obs, policy.device)
+        gaussian = self.head.gaussian(self.head.features(tensors), policy.base(tensors, None, where))
+        mean, log_std = (part.numpy(force=True) for part in gaussian)
+        log_std = log_std + 0.5 * math.log(estimates.sharpness / estimates.behaviour_sharpness)
+        noise = self.noise.step()
+        scaled = np.tanh(mean + np.exp(log_std) * noise)
+        if action_noise is not None:
+            scaled = np.clip(scaled + action_noise(), -1, 1)
+        log_mu = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi)).sum(1)
+        return policy.to_env(scaled), scaled, log_mu

@@ -1,0 +1,1 @@
+"""What differs between action spaces: how a network gives Q, V and the policy."""

@@ -1,0 +1,199 @@
+"""The building blocks of EVAL's networks."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from torch import nn
+from torch.nn import functional as F
+
+from sb3_nesm.knobs import K
+
+# No observation seen so far is normalised to more than this, however rare it is.
+MAX_NORMALIZED = 20.0
+CACHED_ROWS = 512
+
+
+class MLP(nn.Module):
+    """
+    A perceptron whose output starts at zero.
+
+    At this size each call costs more than its arithmetic. So it uses torch's functions and not modules, and with
+    ``layer_norm`` only the first layer has a bias and only the last hidden layer is normalised, which learns as well.
+
+    :param sizes: The widths of the input, the hidden layers and the output
+    :param activation_fn: The hidden layers' activation
+    :param layer_norm: Whether to normalise the last hidden layer before its activation
+    :param lookup: Whether the input is the index of a one-hot vector, rather than the vector
+    """
+
+    def __init__(self, sizes: Sequence[int], activation_fn: type[nn.Module], layer_norm: bool, lookup: bool = False):
+        super().__init__()
+        #: Each layer's product, weight, bias, shape to normalise over, and activation.
+        self.layers: list[tuple[Any, ...]] = []
+        for i, (n_in, n_out) in enumerate(pairwise(sizes)):
+            to_go = len(sizes) - 2 - i
+            bound = 1 / math.sqrt(n_in) if to_go else 0.0
+            # A narrow output multiplies fastest from a transposed weight, and the other layers from a plain one.
+            product = _look_up if lookup and i == 0 else _affine if to_go else F.linear
+            weight = nn.Parameter(
+                th.empty((n_out, n_in) if product is F.linear else (n_in, n_out)).uniform_(-bound, bound)
+            )
+            bias = (
+                nn.Parameter(th.empty(n_out).uniform_(-bound, bound)) if i == 0 or not layer_norm or K["bias"] else None
+            )
+            activation = (th.relu_ if activation_fn is nn.ReLU else activation_fn()) if to_go else None
+            for name, part in (("weight", weight), ("bias", bias), ("activation", activation)):
+                setattr(self, f"{name}{i}", part)
+            self.layers.append(
+                (product, weight, bias, (n_out,) if layer_norm and to_go in K["ln"] else None, activation)
+            )
+
+    def forward(self, x: th.Tensor, frozen: bool = False) -> th.Tensor:
+        """
+        :param x: A batch of inputs
+        :param frozen: Whether to keep gradients from the weights
+        """
+        for product, weight, bias, norm, activation in self.layers:
+            x = (
+                product(x, weight.detach(), None if bias is None else bias.detach())
+                if frozen
+                else product(x, weight, bias)
+            )
+            if activation:
+                x = activation(th.layer_norm(x, norm) if norm else x)
+        return x
+
+    def in_pieces(self, x: th.Tensor) -> th.Tensor:
+        """The same for a large batch, in pieces whose activations stay in the processor's cache."""
+        return th.cat([self.forward(piece) for piece in x.split(CACHED_ROWS)]) if x.is_cpu else self.forward(x)
+
+
+def _affine(x: th.Tensor, weight: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
+    return x.mm(weight) if bias is None else th.addmm(bias, x, weight)
+
+
+def _look_up(index: th.Tensor, weight: th.Tensor, bias: th.Tensor) -> th.Tensor:
+    return weight.index_select(0, index) + bias
+
+
+class Normalizer(nn.Module):
+    """Running standardisation of each feature, whatever its units. A constant feature becomes zero."""
+
+    moments: th.Tensor
+    gain: th.Tensor
+    offset: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]):
+        super().__init__()
+        self.register_buffer("moments", th.zeros(3, *shape))  # mean, variance, largest deviation
+        self.register_buffer("gain", th.ones(shape))
+        self.register_buffer("offset", th.zeros(shape))
+
+    def update(self, x: th.Tensor, weight: float) -> None:
+        """Move the statistics towards those of a batch."""
+        mean, variance, reach = self.moments
+        x = x.float()
+        batch_mean = x[0] + (x - x[0]).mean(0)  # exact for a constant feature
+        batch_variance = (x - batch_mean).square().mean(0)
+        variance.lerp_(batch_variance + (1 - weight) * (batch_mean - mean).square(), weight)
+        mean.lerp_(batch_mean, weight)
+        reach.copy_(th.maximum((1 - weight) * reach, (x - mean).abs().amax(0)))
+        spread = th.maximum(variance.sqrt(), reach / MAX_NORMALIZED)
+        constant = spread <= 1e-6 * mean.abs() + 1e-30
+        self.gain.copy_(1 / th.where(constant, mean.abs().clamp(min=1), spread))
+        self.offset.copy_(-mean * self.gain)
+
+    def forward(self, x: th.Tensor) -> th.Tensor:
+        return th.addcmul(self._buffers["offset"], x.float(), self._buffers["gain"])  # type: ignore[arg-type]
+
+
+class Encoder(nn.Module):
+    """
+    Turns observations into features in two stages, so that a gradient step runs only the one with weights.
+
+    :param space: The observation space
+    :param extractor: An SB3 features extractor
+    :param normalize_images: Whether to divide images by 255
+    :param normalize: Whether to standardise Box observations other than images.
+        ``None`` does so for SB3's own extractors, and leaves a custom one its raw input.
+    :param allow_lookup: Whether a Discrete observation may stay an index
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space,
+        extractor: BaseFeaturesExtractor,
+        normalize_images: bool,
+        normalize: bool | None,
+        allow_lookup: bool,
+    ):
+        super().__init__()
+        self.space, self.extractor, self.normalize_images = space, extractor, normalize_images
+        self.features_dim = extractor.features_dim
+        stock = type(extractor) in (FlattenExtractor, CombinedExtractor)
+        parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        #: Whether ``prepare`` does all the work.
+        self.weightless = stock and not any(map(is_image_space, parts.values()))
+        self.lookup = allow_lookup and stock and isinstance(space, spaces.Discrete)
+        self.vector = self.weightless and isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.normalizers = {
+            key: Normalizer(part.shape)
+            for key, part in parts.items()
+            if (stock if normalize is None else normalize) and isinstance(part, spaces.Box) and not is_image_space(part)
+        }
+        self.statistics = nn.ModuleList(self.normalizers.values())
+        self.starts = {
+            key: np.asarray(part.start).tolist()
+            for key, part in parts.items()
+            if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) and np.any(part.start)
+        }
+
+    def observe(self, obs: Any, weight: float) -> None:
+        """Update the normalisers from a batch."""
+        for key, normalizer in self.normalizers.items():
+            normalizer.update(obs if key is None else obs[key], weight)
+
+    def squared_distance(self, obs: Any) -> th.Tensor:
+        """The mean square of the standardised features of each observation."""
+        parts = [norm.forward(obs if key is None else obs[key]) for key, norm in self.normalizers.items()]
+        return th.cat([part.reshape(len(part), -1) for part in parts], dim=1).square().mean(1)
+
+    def prepare(self, obs: Any) -> Any:
+        """The stage without weights."""
+        if self.vector:
+            return self.normalizers[None].forward(obs) if self.normalizers else obs.float()
+        if isinstance(obs, dict):
+            obs = {key: self._standardize(key, x) for key, x in obs.items()}
+        else:
+            obs = self._standardize(None, obs)
+        if self.lookup:
+            return obs.long().reshape(-1)
+        return self._extract(obs) if self.weightless else obs
+
+    def forward(self, prepared: Any) -> th.Tensor:
+        """The stage with weights."""
+        return prepared if self.weightless else self._extract(prepared)
+
+    def _standardize(self, key: str | None, x: th.Tensor) -> th.Tensor:
+        if key in self.normalizers:
+            return self.normalizers[key].forward(x)
+        return x - x.new_tensor(self.starts[key]) if key in self.starts else x
+
+    def _extract(self, obs: Any) -> th.Tensor:
+        return self.extractor(preprocess_obs(obs, self.space, self.normalize_images))
+
+
+@th.no_grad()
+def move_towards(slow: list[th.Tensor], fast: list[th.Tensor], weight: float) -> None:
+    """Move one network's tensors a share of the way to another's."""
+    if weight == 1:
+        th._foreach_copy_(slow, fast)
+    else:
+        th._foreach_lerp_(slow, fast, weight)

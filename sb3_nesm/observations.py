@@ -1,0 +1,41 @@
+"""Batches of observations, which are one array or a dict of arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+
+Obs = np.ndarray | dict[str, np.ndarray]
+
+
+def map_obs(function: Callable[..., Any], *observations: Any) -> Any:
+    """Apply a function to the matching arrays (or tensors) of some observations."""
+    if isinstance(observations[0], dict):
+        return {key: function(*(obs[key] for obs in observations)) for key in observations[0]}
+    return function(*observations)
+
+
+def leaves(obs: Any) -> list[Any]:
+    """The arrays (or tensors) that an observation is made of."""
+    return list(obs.values()) if isinstance(obs, dict) else [obs]
+
+
+def batch_length(obs: Any) -> int:
+    """The number of observations in a batch."""
+    return len(leaves(obs)[0])
+
+
+def take(obs: Any, index: Any) -> Any:
+    """Index a batch along its first axis."""
+    return map_obs(lambda array: array[index], obs)
+
+
+def concatenate(*batches: Obs) -> Obs:
+    """Join batches along their first axis."""
+    return map_obs(lambda *arrays: np.concatenate(arrays), *batches)
+
+
+def to_tensor(obs: Obs, device: th.device) -> Any:
+    """Move a batch to a device, without a copy on the CPU."""
+    return map_obs(lambda array: th.as_tensor(array, device=device), obs)
