@@ -2,9 +2,9 @@
 
 import ast
 import itertools
-import sys
 from argparse import Namespace
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import gymnasium as gym
@@ -126,7 +126,7 @@ def _scoring(args: Namespace, env_id: str, entry: dict[str, Any]) -> dict[str, A
 def _code(algo: str, entry: dict[str, Any]) -> dict[str, Any]:
     """What tells one implementation of an algorithm from another."""
     package = ALGOS[algo].__module__.partition(".")[0]
-    code: dict[str, Any] = {package: getattr(sys.modules[package], "__version__", None)}
+    code: dict[str, Any] = {package: next((found.version for found in metadata.distributions(name=package)), None)}
     if algo in OUR_ALGOS:
         code["EVAL"] = _defaults(EVAL) | (PAPER if algo == "eval_paper" else {})
         code["policy"] = _defaults(EVAL.policy_aliases.get(entry["policy"], object))
