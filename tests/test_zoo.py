@@ -85,6 +85,8 @@ def test_an_endless_task_is_evaluated_in_finite_time(algo, capsys):
     assert np.load(f"logs/{algo}/Toy-v0_1/evaluations.npz")["results"].tolist() == [[1000]]
     run(f"enjoy --algo {algo} --env Toy-v0 -f logs --no-render {TOYS}")
     assert "Mean reward: 1000.00" in capsys.readouterr().out
+    assert main(f"record_video --algo {algo} --env Toy-v0 -f logs {TOYS}".split()) == 2
+    assert "draws no frames" in capsys.readouterr().err
 
 
 def test_evaluation_and_enjoy_keep_to_action_masks(capsys):

@@ -79,6 +79,8 @@ def _play(command: str, swaps: ExitStack) -> None:
         if command == "enjoy":
             env_kwargs = capped_env_kwargs(env_id, hyperparams, env_kwargs)
         env = create_test_env(env_id, hyperparams=hyperparams, env_kwargs=env_kwargs, **kwargs)
+        if command == "record_video" and env.render_mode != "rgb_array":
+            raise InputError(f"{env_id} draws no frames, so there is nothing to record.")
         if algo in OUR_ALGOS and uses_masks(EVAL, env):
             swaps.enter_context(patch.object(EVAL, "predict", partialmethod(_predict_masked, EVAL.predict, env)))
         return env
