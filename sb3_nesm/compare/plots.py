@@ -50,16 +50,17 @@ def plot_curves(groups: list[Group], axis: str) -> Figure:
 
 
 def _draw_panel(panel: Axes, groups: list[Group], axis: str, styles: dict[str, dict[str, Any]]) -> None:
-    grids = []
+    ends = [max(getattr(run.curve, axis)[-1] for run in group.done) for group in groups]
+    logarithmic = max(ends) > _LOG_RATIO * min(ends) > 0
     for group in groups:
         curves = [(getattr(run.curve, axis), run.curve.score) for run in group.done]
-        grid = np.unique(np.concatenate([x for x, _ in curves]))
+        # A logarithmic axis has no place for the evaluation before training.
+        grid = np.unique(np.concatenate([x[1:] if logarithmic else x for x, _ in curves]))
         grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS), dtype=int)]
         scores = np.array([np.interp(grid, x, y) for x, y in curves])
         label = f"{textwrap.fill(group.name, 50)} (n={len(curves)})"
         panel.plot(grid, interquartile_mean(scores), label=label, **styles[group.name])
         panel.fill_between(grid, *bootstrap_interval(scores), color=styles[group.name]["color"], alpha=0.18, lw=0)
-        grids.append(grid)
 
     runs = [run for group in groups for run in group.done]
     for name, style, levels in (
@@ -69,10 +70,8 @@ def _draw_panel(panel: Axes, groups: list[Group], axis: str, styles: dict[str, d
         for level in sorted(level for level in levels if level is not None):
             panel.axhline(level, color="0.25", linestyle=style, linewidth=1, label=f"{name} {level:.4g}")
 
-    ends = [grid[-1] for grid in grids]
-    if max(ends) > _LOG_RATIO * min(ends) > 0:
-        first_evaluation = min(getattr(run.curve, axis)[1] for run in runs)
-        panel.set(xscale="log", xlim=(max(first_evaluation, min(ends) / 100), 1.1 * max(ends)))
+    if logarithmic:
+        panel.set_xscale("log")
         panel.xaxis.set_minor_formatter(NullFormatter())
     panel.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "steps" else "{x:g}")
     panel.grid(alpha=0.25)
