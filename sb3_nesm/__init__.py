@@ -6,5 +6,16 @@ from sb3_nesm.arguments import PAPER
 from sb3_nesm.callbacks import PPICallback, RateEvalCallback
 from sb3_nesm.evaluation import evaluate_rate
 from sb3_nesm.export import export_onnx
+from sb3_nesm.rare_events import estimate_scgf
 
-__all__ = ["EVAL", "PAPER", "PPICallback", "RateEvalCallback", "envs", "evaluate_rate", "exact", "export_onnx"]
+__all__ = [
+    "EVAL",
+    "PAPER",
+    "PPICallback",
+    "RateEvalCallback",
+    "envs",
+    "estimate_scgf",
+    "evaluate_rate",
+    "exact",
+    "export_onnx",
+]

@@ -1,0 +1,166 @@
+"""
+Both eigenvectors of the tilted matrix, for every tilt, from one network.
+
+With δ = s·r − λ·duration + log χ(x') − log χ(x), the left eigenvector χ has E[exp δ | x] = 1: EVAL's equation at
+``risk=1``, summed over the actions. The right one, divided by the density of the data, is called w. It solves the same
+equation with time reversed.
+"""
+
+import copy
+import math
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_nesm.equations import rate_correction
+from sb3_nesm.networks import MLP, Normalizer, move_towards
+from sb3_nesm.rare_events.simulation import Run
+
+WIDTH = 64
+FLAG_GAIN = 2.0
+BATCH_SIZE = 512
+LEARNING_RATE = 5e-3
+# After this many gradient steps the learning rate falls as one over their square root.
+STEADY_STEPS = 512
+# θ and the variance of exp δ move this share of the way to each batch's.
+SMOOTHING = 0.1
+# This share of the loss is not weighted by the driven occupancy, so that no state is forgotten.
+UNWEIGHTED = 0.1
+# See ``EigenvectorFit._charge``.
+CAUTION = 4.5
+# Features are standardised on a sample of at most this many numbers, and evaluated in pieces of no more.
+PIECE = 2**22
+
+# Each column of the network's output has its own equation.
+_rate_corrections = th.vmap(rate_correction, in_dims=(1, None, None))
+
+
+class EigenvectorFit:
+    """
+    Learns ``log_chi`` and ``log_w``, each with a row per tilt and a column per distinct observation.
+
+    :param run: The run, with rewards of mean 0 and of a spread near 1
+    :param steps: The part to learn from
+    :param tilts: The tilts, none of them 0
+    :param rng: Draws the first weights and the batches
+    """
+
+    def __init__(self, run: Run, steps: slice, tilts: np.ndarray, rng: np.random.Generator):
+        self.rng, self.updates, self.n_tilts = rng, 0, len(tilts)
+        self.observations = th.as_tensor(run.observations)
+        self.sources, self.targets, self.cuts = (th.tensor(x[steps]) for x in (run.sources, run.targets, run.cuts))
+        # The last step counts as cut, with the first state as its restart. Otherwise nothing would hold w down there.
+        self.cuts[-1], self.restarts = True, self.sources.roll(-1)
+        self.rewards, self.durations = (th.as_tensor(x[steps]).float() for x in (run.rewards, run.durations))
+
+        # The outputs are in units of their likely size. Time limits move w away from 1 at any tilt.
+        units = np.concatenate([abs(tilts), np.hypot(tilts, math.sqrt(run.cuts.mean()))])
+        self.units, self.tilts = th.tensor(units).float(), th.tensor(np.tile(tilts, 2)).float()
+        self.theta, self.variance = th.zeros(2 * self.n_tilts), th.zeros(self.n_tilts, dtype=th.float64)
+        #: The tilts whose fit pays ``_charge``.
+        self.cautious = th.zeros(self.n_tilts, dtype=th.bool)
+
+        n_features = run.observations.shape[1]
+        self.piece = max(PIECE // max(n_features, WIDTH), 1)
+        self.normalizer = None if run.n_indices else Normalizer((n_features,))
+        if self.normalizer:
+            sample = self.observations[self.sources[:: len(self.sources) // self.piece + 1]]
+            self.normalizer.update(sample, 1.0)
+            # Standardised, a rare flag would be huge, and the few steps that have it would shake the whole network.
+            self.shrink = th.where(((sample == 0) | (sample == 1)).all(0), FLAG_GAIN / self.normalizer.gain, 1.0)
+        with th.random.fork_rng(devices=[]):
+            th.default_generator.manual_seed(int(rng.integers(2**63)))
+            sizes = [run.n_indices or n_features, WIDTH, WIDTH, 2 * self.n_tilts]
+            self.network = MLP(sizes, nn.ReLU, layer_norm=False, lookup=bool(run.n_indices))
+        self.averaged = copy.deepcopy(self.network)
+        self.priorities = np.full(len(self.sources), 1 / len(self.sources))
+        self.optimizer = th.optim.Adam(self.network.parameters(), betas=(0.9, 0.99), fused=True)
+
+    @th.enable_grad()
+    def train_until(self, updates: int) -> None:
+        """Take gradient steps until there have been ``updates``, and average the weights over the new ones."""
+        averaged, online = list(self.averaged.parameters()), list(self.network.parameters())
+        batches = self.rng.choice(len(self.sources), (updates - self.updates, BATCH_SIZE), p=self.priorities)
+        self.importance = th.as_tensor(1 / self.priorities)
+        for n, batch in enumerate(th.as_tensor(batches), 1):
+            self.updates += 1
+            self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, math.sqrt(STEADY_STEPS / self.updates))
+            self.optimizer.zero_grad()
+            self._loss(batch).backward()
+            self.optimizer.step()
+            move_towards(averaged, online, 1 / n)  # type: ignore[arg-type]
+        self._evaluate()
+
+    @th.no_grad()
+    def _evaluate(self) -> None:
+        """Store the averaged eigenvectors, and from now on draw more often the steps that some tilt weighs most."""
+        pieces = th.arange(len(self.observations)).split(self.piece)
+        logs = (th.cat([self.averaged(self._features(rows)) for rows in pieces]) * self.units).T.contiguous()
+        self.log_chi, self.log_w = logs[: self.n_tilts].numpy(), logs[self.n_tilts :].numpy()
+        heaviest = th.full((len(self.sources),), 1 / len(self.sources))
+        for log_occupancy in logs[: self.n_tilts] + logs[self.n_tilts :]:
+            shares = log_occupancy[self.sources].softmax(0).nan_to_num()
+            heaviest = heaviest.maximum(shares).maximum(shares.roll(-1))
+        self.priorities = (heaviest.double() / heaviest.double().sum()).numpy()
+
+    def _loss(self, batch: th.Tensor) -> th.Tensor:
+        """A number whose gradient moves both eigenvectors towards their equations, on a batch of steps."""
+        k, cuts = self.n_tilts, self.cuts[batch]
+        rows = [self.sources[batch], self.targets[batch], self.restarts[batch[cuts]]]
+        logs = self.network(self._features(th.cat(rows))) * self.units
+        here, there, restarts = logs.split([len(part) for part in rows])
+        # χ is fitted at the state left, and w at the state reached. Reversing time balances the flow into a state
+        # against the flow out of it, and after a time limit the next step leaves another state than this one reached.
+        values = th.cat([here[:, :k], there[:, k:]], dim=1)
+        after = there.index_put((cuts,), restarts) if len(restarts) else there
+        weights, tilted = self._weights(here.detach(), there.detach(), after.detach(), batch)
+        # The gradient is the weights times 1 − exp δ, as ``risk_loss``'s would be. In single precision the two terms
+        # cancel at weak tilts, so their difference is taken first.
+        terms = (weights - tilted).float() * values
+        if len(restarts):
+            terms = terms + weights.float() * (th.cat([here[:, :k], after[:, k:]], dim=1) - values)
+        return (terms / self.units**2).sum()
+
+    def _weights(
+        self, here: th.Tensor, there: th.Tensor, after: th.Tensor, batch: th.Tensor
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        Return each step's share of the driven occupancy, and the same times exp δ. Also move θ.
+
+        Without these weights the fit is off-policy learning of the driven process, and diverges.
+        """
+        k, durations = self.n_tilts, self.durations[batch]
+        delta = self.tilts * self.rewards[batch, None] - self.theta * durations[:, None]
+        delta += th.cat([(there - here)[:, :k], (here - there)[:, k:]], dim=1)
+        plain = self.importance[batch, None] / self.importance[batch].sum()  # undoes the priorities
+        left, reached, next_left = (x[:, :k] + plain.log() + x[:, k:] for x in (here, there, after))
+        log_out, log_in = th.cat([left, next_left], dim=1), th.cat([left, reached], dim=1)
+        log_total = log_out.logsumexp(0)
+        weights, arriving = (
+            (1 - UNWEIGHTED) * (x - log_total).clamp(max=0).exp() + UNWEIGHTED * plain for x in (log_out, log_in)
+        )
+        weighted = delta + (len(batch) * arriving).log()
+        if self.cautious.any():
+            weighted -= (self.cautious * self._charge(left.softmax(0), plain)).repeat(1, 2)
+        elapsed = durations + 1e-6 * durations.mean() + 1e-12  # steps that take no time must not divide by 0
+        self.theta += SMOOTHING * _rate_corrections(weighted, elapsed, 1.0)
+        # With the batch's own eigenvalue divided out, nothing overflows and the eigenvector's free factor stays put.
+        tilted = weighted.softmax(0)
+        self.variance.lerp_(((tilted - weights).square() / weights).sum(0)[:k], SMOOTHING)
+        return weights, tilted
+
+    def _charge(self, occupancy: th.Tensor, plain: th.Tensor) -> th.Tensor:
+        """
+        A cost of ``CAUTION`` standard errors of λ on average, which falls on the states that weigh most.
+
+        Where states are nearly tied, the data's own eigenvector sits on the luckiest of them. The charge spreads it
+        over them all. It shapes only the eigenvectors, so it enters λ squared, and fades as the data grow.
+        """
+        ratio = occupancy / plain
+        stderr = (self.variance * (occupancy * ratio).sum(0) / len(self.sources)).sqrt()
+        return CAUTION * stderr * ratio**2 / (occupancy * ratio**2).sum(0)
+
+    def _features(self, rows: th.Tensor) -> th.Tensor:
+        observations = self.observations[rows]
+        return self.normalizer(observations) * self.shrink if self.normalizer else observations[:, 0]
