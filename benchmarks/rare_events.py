@@ -43,6 +43,15 @@ class PushedAR1(gym.Env):
         return tilts**2 / 8 + tilts**2 / 2 + np.log((1 + 2 * np.cosh(0.6 * tilts)) / 3)
 
 
+def sticky_gas() -> gym.Env:
+    """The lattice gas, with one of its ten jams a fifth slower to break up. A run can barely tell which."""
+    moves = envs.LatticeGas().P.toarray()
+    jam = moves.diagonal().argmax()
+    moves[jam] *= 0.8
+    moves[jam, jam] += 0.2
+    return envs.FiniteMDP(moves[:, None], (1 - np.eye(len(moves)))[:, None])
+
+
 class RecordRewards(gym.RewardWrapper):
     def __init__(self, env: gym.Env):
         super().__init__(env)
@@ -55,9 +64,11 @@ class RecordRewards(gym.RewardWrapper):
 
 #: The environment, its steps, the seeds, the tilts, and the rates at which the rate function is scored.
 TASKS = {
-    "lattice-gas": (envs.LatticeGas, 200_000, 20, [-1, -0.5, 0.5, 1, 2], [0.1, 0.2, 0.4, 0.6, 0.8]),
+    "lattice-gas": (envs.LatticeGas, 200_000, 60, [-1, -0.5, 0.5, 1, 2], [0.1, 0.2, 0.4, 0.6]),
+    "short-gas": (envs.LatticeGas, 10_000, 30, [-1, -0.5, 1], []),
+    "sticky-gas": (sticky_gas, 200_000, 10, [-1, -0.5], []),
     "ar1": (PushedAR1, 50_000, 20, [-1, -0.5, -0.25, 0.25, 0.5, 0.75, 2], []),
-    "access-control": (envs.AccessControl, 50_000, 8, [-1, -0.3, 0.1, 0.3, 1], []),
+    "access-control": (envs.AccessControl, 50_000, 40, [-1, -0.3, 0.1, 0.3, 1], []),
 }
 
 
@@ -121,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, help="how many, if not each task's usual number")
-    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data" / "rare_events.csv")
     args = parser.parse_args()
     rows = [row for task in args.tasks for row in measure(task, args.seeds, args.first_seed)]

@@ -51,8 +51,7 @@ def main() -> None:
     args = parser.parse_args()
 
     env = gym.make("LatticeGas-v0")
-    training = max(args.steps // 40, 512)  # a short run has less to teach
-    estimate = estimate_scgf(env, TILTS, args.steps, seed=args.seed, max_gradient_steps=training)
+    estimate = estimate_scgf(env, TILTS, args.steps, seed=args.seed)
     direct = sample_directly(env, args.steps, args.seed)
 
     print(" tilt    exact  estimate   stderr   direct")

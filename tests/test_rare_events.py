@@ -9,10 +9,17 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_nesm import envs, estimate_scgf, exact
-from sb3_nesm.rare_events import SCGFEstimate
+from sb3_nesm.rare_events import SCGFEstimate, table
 from sb3_nesm.rare_events.simulation import simulate
 
 QUICK = {"seed": 0, "max_gradient_steps": 512}
+
+
+@pytest.fixture(params=["table", "network"])
+def route(request, monkeypatch):
+    """Run a test on a small task twice: as it is, and as if its observations were too many for a table."""
+    if request.param == "network":
+        monkeypatch.setattr(table, "MAX_OBSERVATIONS", 0)
 
 
 class AR1(gym.Env):
@@ -53,6 +60,14 @@ def two_states(**kwargs):
     return envs.FiniteMDP([[[0.9, 0.1]], [[0.2, 0.8]]], [0.0, 1.0], **kwargs)
 
 
+def star(staying):
+    """A hub leads to traps, and each of them holds the walker with its own probability. Every move pays 1."""
+    n = len(staying) + 1
+    moves = np.diag([0.0, *staying])
+    moves[0, 1:], moves[1:, 0] = 1 / (n - 1), 1 - np.array(staying)
+    return envs.FiniteMDP(moves[:, None], (1 - np.eye(n))[:, None])
+
+
 def mean_reward(env, policy=None):
     return simulate(env, policy, 1000, 0, 0.0, seed=0).rewards.mean()
 
@@ -77,6 +92,46 @@ def test_lattice_gas():
     assert (abs(errors) <= np.minimum(3.5 * estimate.rate_function_stderr(rates), 0.02)).all()
 
 
+def test_tied_states_are_pooled_without_bias():
+    """The luckiest of these 20 traps would make λ about 0.017 too high."""
+    env = star([0.9] * 20)
+    estimates = [estimate_scgf(env, [-2], 20_000, seed=seed) for seed in range(12)]
+    errors = np.array([estimate.scgf[0] for estimate in estimates]) - exact.scgf(env, tilts=-2)
+    assert abs(errors.mean()) < 0.003 and errors.std() < 0.005
+    assert 0.4 < np.sqrt(np.mean((errors / [estimate.stderr[0] for estimate in estimates]) ** 2)) < 1.6
+
+
+def test_a_state_that_stands_out_is_not_pooled():
+    env = star([0.8] * 9 + [0.88])
+    assert_close(estimate_scgf(env, [-2], 30_000, seed=0), exact.scgf(env, tilts=[-2]), 0.07)
+
+
+def test_the_table_corrects_its_bias():
+    """With 50 steps from each of 100 states, the empirical matrix's eigenvalue is too high by half a standard error."""
+    env = envs.FiniteMDP((0.5 * np.eye(100) + 0.005)[:, None], np.eye(100)[:, None])
+    estimates = [estimate_scgf(env, [0.4], 5000, seed=seed) for seed in range(24)]
+    deviations = [(estimate.scgf[0] - exact.scgf(env, tilts=0.4)) / estimate.stderr[0] for estimate in estimates]
+    assert abs(np.mean(deviations)) < 0.4
+
+
+def test_the_data_choose_the_route():
+    def part(env):
+        return table.recurrent_part(simulate(env, None, 1000, 0, 0.0, seed=0))
+
+    assert part(AR1(0.5)) is None
+    assert part(gym.wrappers.TransformObservation(AR1(0.5), np.round, None)) is not None
+    # With the time in the observation, each one repeats but none leads back to itself.
+    assert part(gym.wrappers.TimeAwareObservation(gym.wrappers.TimeLimit(Paid(spaces.Discrete(1)), 5))) is None
+    left_for_good = part(envs.FiniteMDP([[[0, 1, 0]], [[0, 0.5, 0.5]], [[0, 0.5, 0.5]]], [5.0, 0.0, 1.0], start=0))
+    assert len(left_for_good.observations) == 2 and len(left_for_good.rewards) == 999
+
+
+def test_a_table_refuses_tilts_beyond_the_data():
+    with pytest.warns(UserWarning, match="At -2, -1000 the run holds too few"):
+        estimate = estimate_scgf(envs.LatticeGas(), [0.3, -2, -1e3], 10_000, seed=0)
+    assert estimate.supported.tolist() == [True, False, False]
+
+
 def test_continuous_states_and_tilts_beyond_the_data():
     tilts = np.array([0.2, -0.25, 1, -3, 1e3, 1e300])
     with pytest.warns(UserWarning, match="At 1, -3, 1000, 1e.300 the run holds too few") as caught:
@@ -90,7 +145,7 @@ def test_continuous_states_and_tilts_beyond_the_data():
     assert np.isnan(estimate.rate_function([-5, 5])).all()
 
 
-def test_a_hidden_state_is_refused():
+def test_a_hidden_state_is_refused(route):
     blind = gym.wrappers.TransformObservation(AR1(0.8), lambda obs: 0, spaces.Discrete(1))
     with pytest.warns(UserWarning, match="Markov"):
         assert not estimate_scgf(blind, [0.2], 20_000, **QUICK).supported.any()
@@ -104,20 +159,20 @@ def test_a_policy_and_rewards_in_odd_units():
     assert (abs(errors) <= 3.5 * estimate.stderr).all() and (estimate.stderr < 0.01 * abs(tilts)).all()
 
 
-def test_a_time_limit_is_no_ending():
+def test_a_time_limit_is_no_ending(route):
     env, tilts = gym.wrappers.TimeLimit(two_states(start=0), 5), [-1, 0.1, 10]
     estimate = estimate_scgf(env, tilts, 20_000, **QUICK)
     assert_close(estimate, exact.scgf(env, tilts=tilts), 0.05)
     assert estimate.mean_rate == pytest.approx(1 / 3, abs=0.03)  # the run itself averages 0.15
 
 
-def test_a_termination_is_a_delay_and_a_restart():
+def test_a_termination_is_a_delay_and_a_restart(route):
     lake, tilts, ending = gym.make("FrozenLake-v1", desc=["SF", "HG"]), [-1, 1], {"reset_delay": 7, "reset_reward": 0.5}
     truth = exact.scgf(exact.from_env(lake, **ending), tilts=tilts)
     assert_close(estimate_scgf(lake, tilts, 15_000, **ending, **QUICK), truth, 0.03)
 
 
-def test_durations_and_the_seed():
+def test_durations_and_the_seed(route):
     env, tilts, state = envs.maintenance(), [-1, 0.5], th.get_rng_state()
     first, second = (estimate_scgf(env, tilts, 10_000, **QUICK) for _ in range(2))
     assert_close(first, exact.scgf(env, tilts=tilts), 0.06)
@@ -163,7 +218,7 @@ def test_a_model_as_the_policy():
     assert mean_reward(env, model) == pytest.approx(0.9, abs=0.04)
 
 
-def test_nested_observations():
+def test_nested_observations(route):
     space = spaces.Dict(a=spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2)]), b=spaces.MultiDiscrete([2, 2]))
     tilts = np.array([-1.0, 1.0])
     estimate = estimate_scgf(Paid(spaces.Discrete(2), space), tilts, 4000, **QUICK)

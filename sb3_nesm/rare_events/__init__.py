@@ -1,9 +1,10 @@
 """
 Large deviations of the reward, from an environment that can only be simulated.
 
-``simulation`` records a run, ``fitting`` learns the tilted matrix's eigenvectors from half of it, ``quotient`` turns
-them into an eigenvalue on the other half, ``crossing`` decides when to stop and what to trust, ``estimator`` is the
-entry point, and ``result`` holds the answer.
+``simulation`` records a run. If its observations repeat, ``table`` solves for the tilted matrix's eigenvectors.
+Otherwise ``fitting`` learns them with a network, which ``crossing`` trains on each half and measures on the other.
+``quotient`` turns eigenvectors into an eigenvalue with its error, ``support`` decides what to trust, ``estimator`` is
+the entry point, and ``result`` holds the answer.
 """
 
 from sb3_nesm.rare_events.estimator import estimate_scgf

@@ -12,6 +12,7 @@ import numpy as np
 from sb3_nesm.rare_events.crossing import MIN_UPDATES, cross_fit
 from sb3_nesm.rare_events.result import SCGFEstimate
 from sb3_nesm.rare_events.simulation import simulate
+from sb3_nesm.rare_events.table import recurrent_part, tabulate
 
 MIN_STEPS = 1_000
 # Tilts are used in units of one over the reward's spread. The smallest gives λ'(0), and single precision sets both.
@@ -42,7 +43,8 @@ def estimate_scgf(
     :param seed: Seeds the environment, the actions and the fit
     :param reset_delay: The steps of zero reward that a termination stands for, as in ``EVAL`` and ``exact``
     :param reset_reward: The reward for a termination
-    :param max_gradient_steps: Where training stops if λ has not settled. Tilts with tied states take 512 more.
+    :param max_gradient_steps: Where a network's training stops if λ has not settled. Observations that repeat are
+        learned as a table, which needs none.
     """
     tilts = _checked_tilts(tilts)
     _check_arguments(env, n_steps, reset_delay, reset_reward, max_gradient_steps)
@@ -66,7 +68,9 @@ def estimate_scgf(
     # Below the smallest tilt λ is a straight line. Above the largest nothing is fitted.
     used = np.where(abs(scaled) < SMALLEST_TILT, SMALLEST_TILT, scaled)
     fitted = np.unique(np.append(used[abs(used) <= LARGEST_TILT], SMALLEST_TILT))
-    verdicts = cross_fit(replace(run, rewards=excess / spread), fitted, max_gradient_steps, rng)
+    run = replace(run, rewards=excess / spread)
+    recurrent = recurrent_part(run)
+    verdicts = tabulate(recurrent, fitted) if recurrent else cross_fit(run, fitted, max_gradient_steps, rng)
     found = dict(zip(fitted, verdicts, strict=True))
     mean_rate = mean + spread * found[SMALLEST_TILT].best.value / SMALLEST_TILT
 

@@ -23,12 +23,10 @@ BATCH_SIZE = 512
 LEARNING_RATE = 5e-3
 # After this many gradient steps the learning rate falls as one over their square root.
 STEADY_STEPS = 512
-# θ and the variance of exp δ move this share of the way to each batch's.
+# θ moves this share of the way to each batch's.
 SMOOTHING = 0.1
 # This share of the loss is not weighted by the driven occupancy, so that no state is forgotten.
 UNWEIGHTED = 0.1
-# See ``EigenvectorFit._charge``.
-CAUTION = 4.5
 # Features are standardised on a sample of at most this many numbers, and evaluated in pieces of no more.
 PIECE = 2**22
 
@@ -57,9 +55,7 @@ class EigenvectorFit:
         # The outputs are in units of their likely size. Time limits move w away from 1 at any tilt.
         units = np.concatenate([abs(tilts), np.hypot(tilts, math.sqrt(run.cuts.mean()))])
         self.units, self.tilts = th.tensor(units).float(), th.tensor(np.tile(tilts, 2)).float()
-        self.theta, self.variance = th.zeros(2 * self.n_tilts), th.zeros(self.n_tilts, dtype=th.float64)
-        #: The tilts whose fit pays ``_charge``.
-        self.cautious = th.zeros(self.n_tilts, dtype=th.bool)
+        self.theta = th.zeros(2 * self.n_tilts)
 
         n_features = run.observations.shape[1]
         self.piece = max(PIECE // max(n_features, WIDTH), 1)
@@ -141,25 +137,10 @@ class EigenvectorFit:
             (1 - UNWEIGHTED) * (x - log_total).clamp(max=0).exp() + UNWEIGHTED * plain for x in (log_out, log_in)
         )
         weighted = delta + (len(batch) * arriving).log()
-        if self.cautious.any():
-            weighted -= (self.cautious * self._charge(left.softmax(0), plain)).repeat(1, 2)
         elapsed = durations + 1e-6 * durations.mean() + 1e-12  # steps that take no time must not divide by 0
         self.theta += SMOOTHING * _rate_corrections(weighted, elapsed, 1.0)
         # With the batch's own eigenvalue divided out, nothing overflows and the eigenvector's free factor stays put.
-        tilted = weighted.softmax(0)
-        self.variance.lerp_(((tilted - weights).square() / weights).sum(0)[:k], SMOOTHING)
-        return weights, tilted
-
-    def _charge(self, occupancy: th.Tensor, plain: th.Tensor) -> th.Tensor:
-        """
-        A cost of ``CAUTION`` standard errors of λ on average, which falls on the states that weigh most.
-
-        Where states are nearly tied, the data's own eigenvector sits on the luckiest of them. The charge spreads it
-        over them all. It shapes only the eigenvectors, so it enters λ squared, and fades as the data grow.
-        """
-        ratio = occupancy / plain
-        stderr = (self.variance * (occupancy * ratio).sum(0) / len(self.sources)).sqrt()
-        return CAUTION * stderr * ratio**2 / (occupancy * ratio**2).sum(0)
+        return weights, weighted.softmax(0)
 
     def _features(self, rows: th.Tensor) -> th.Tensor:
         observations = self.observations[rows]

@@ -1,5 +1,5 @@
 """
-The eigenvalue that a pair of approximate eigenvectors implies, on steps that they were not fitted to.
+The eigenvalue that a pair of approximate eigenvectors implies on a run.
 
 λ solves  Σ w(x) χ(x) (exp δ − 1) = 0.  That holds if either eigenvector is right, so the fit's errors enter only as a
 product. w·χ is the driven occupancy over the data's, and so the weight of a step's noise in λ.
@@ -19,6 +19,8 @@ WINDOW_VARIANCE = 0.25
 # ...or they fill this share of a stretch, or of an episode that a time limit cuts.
 WINDOW_SHARE = 0.05
 MAX_NEWTON_STEPS = 50
+# Noise explains a difference between two estimates of up to this many standard deviations.
+DEVIATIONS = 1.5
 # The tail of the weights is judged from this many of the largest.
 TAIL_STEPS, TOP_STEPS = 100, 25
 TAIL_SHARE = 0.25
@@ -41,9 +43,9 @@ class Estimate:
         """The standard deviation of the sampling error."""
         return _spread(self.influence)
 
-    def distance(self, other: "Estimate", deviations: float = 1.5) -> float:
-        """The part of the difference from another estimate that some standard deviations of noise do not explain."""
-        explained = deviations * _spread(self.influence - other.influence)
+    def distance(self, other: "Estimate") -> float:
+        """The part of the difference from another estimate that noise does not explain."""
+        explained = DEVIATIONS * _spread(self.influence - other.influence)
         return float(np.sqrt(np.maximum(np.square(self.value - other.value) - np.square(explained), 0)))
 
 
@@ -72,7 +74,7 @@ def quotient(run: Run, tilt: float, folds: list[tuple[slice, np.ndarray, np.ndar
 
     :param run: The run
     :param tilt: s
-    :param folds: Consecutive parts of the run, each with a log χ and a log w that were fitted elsewhere
+    :param folds: Consecutive parts of the run, each with a log χ and a log w. Fitted on that same part, they bias λ.
     """
     n, ends = len(run.rewards), run.cuts.copy()
     log_weights, gains = np.empty(n), tilt * run.rewards
@@ -121,12 +123,6 @@ def quotient(run: Run, tilt: float, folds: list[tuple[slice, np.ndarray, np.ndar
         tail=_tail(shares),
         window_bias=bias,
     )
-
-
-def overlap(run: Run, first: np.ndarray, second: np.ndarray) -> float:
-    """The cosine between two fits' weights on the run's steps, each given as log χ + log w."""
-    a, b = (_normalize(logs[run.sources].astype(float))[0] for logs in (first, second))
-    return float(a @ b / np.sqrt((a @ a) * (b @ b)))
 
 
 def _tail(shares: np.ndarray) -> float:

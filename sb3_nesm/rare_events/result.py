@@ -18,7 +18,7 @@ class SCGFEstimate:
     :param tilts: The values of s, as given
     :param scgf: λ(s)
     :param stderr: Its standard error, from both sampling and the fit
-    :param fit_error: The part of ``stderr`` that is the fit's, in quadrature
+    :param fit_error: The part of ``stderr`` that is the fit's, or comes of pooling tied states, in quadrature
     :param rates: λ'(s), the reward rate of the rare runs that the tilt selects
     :param effective_steps: How many steps of such runs the data are worth
     :param supported: Whether the data support the tilt
