@@ -2,13 +2,7 @@
 # Train the peers. Name the studies to run, or none for all of them. Finished runs are not repeated.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-
-compare() {
-    local study=$1
-    shift
-    "${PYTHON:-.venv/bin/python}" -m sb3_nesm compare --first-seed 100 --jobs "${JOBS:-2}" \
-        --out "${DATA:-benchmarks/data}/$study" "$@"
-}
+source benchmarks/compare.sh
 
 classic() {
     compare classic --seeds 5 --until-solved --algos dqn ppo --envs CartPole-v1 Acrobot-v1 --eval-freq 500

@@ -4,6 +4,51 @@ default:
   policy: MlpPolicy
   n_timesteps: 50000
 
+# Four gradient steps for each sample, with fresh targets for each 32 of them.
+CartPole-v1: &eager
+  policy: MlpPolicy
+  n_timesteps: 5000
+  learning_starts: 128
+  train_freq: 8
+  gradient_steps: 32
+  target_update_interval: 8
+
+Acrobot-v1:
+  <<: *eager
+
+MountainCar-v0:
+  <<: *eager
+  n_timesteps: 10000
+
+LunarLander-v3:
+  <<: *eager
+  n_timesteps: 40000
+  reset_delay: 40
+
+Pendulum-v1:
+  <<: *eager
+  train_freq: 16
+  target_update_interval: 16
+
+MountainCarContinuous-v0:
+  policy: MlpPolicy
+  n_timesteps: 10000
+
+Swimmer-v5:
+  policy: MlpPolicy
+  n_timesteps: 200000
+
+Hopper-v5: &locomotion
+  <<: *eager
+  n_timesteps: 30000
+  learning_starts: 256
+  train_freq: 16
+  target_update_interval: 16
+  policy_kwargs: "dict(n_critics=2)"
+
+HalfCheetah-v5:
+  <<: *locomotion
+
 # Untuned: the data and update budget of the zoo's DQN.
 atari:
   env_wrapper:

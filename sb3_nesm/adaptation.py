@@ -1,16 +1,26 @@
-"""What EVAL adapts by itself: the reward's scale, the temperatures, the damping and the learning rate."""
+"""What EVAL adapts by itself: the reward's scale, the temperatures, the learning rate and the L2 penalty."""
 
 import math
 
 import numpy as np
 
 from sb3_nesm.estimates import Estimates
-from sb3_nesm.knobs import K
+from sb3_nesm.heads.base import Spread
 
 #: Targets are computed for this many gradient steps at once. Rates below are per full round.
 ROUND_STEPS = 32
 #: Running statistics cover this share of the gradient steps so far.
 STATISTICS_SPAN = 0.1
+FIRST_LEARNING_RATE = 3e-3
+RIDGE_PEAK = 20_000
+#: At this age an automatic β has let go of a user's prior by half.
+LETTING_GO_STEPS = 8000
+#: Limits on β times the reward scale: for the exploring policy under a uniform prior, and for a Box actor.
+LEAST_SHARPNESS, MOST_BEHAVIOUR_SHARPNESS, MOST_BOX_SHARPNESS = 0.1, 10.0, 1000.0
+#: How much sharper an automatic objective is than the policy that explores.
+SHARPENING = 10.0
+#: A Box actor's KL from the uniform policy, for each dimension, under an automatic β.
+BOX_DIVERGENCE = 1.1
 
 
 def recent_weight(estimates: Estimates, steps: int, span: float) -> float:
@@ -18,14 +28,25 @@ def recent_weight(estimates: Estimates, steps: int, span: float) -> float:
     return steps / (steps + span * estimates.updates)
 
 
-def learning_rate(estimates: Estimates) -> float:
-    """The default learning rate. It falls as experience and updates both grow, and needs no budget."""
-    return K["lr"] / (1 + min(estimates.age, estimates.updates) / K["lr_steps"]) ** K["lr_pow"]
+def learning_rate(estimates: Estimates, shallow: bool) -> float:
+    """
+    The default learning rate. It falls as experience and updates both grow, and needs no budget.
+
+    :param estimates: Gives the model's age
+    :param shallow: Whether the network is a plain perceptron, with no features extractor to train
+    """
+    return FIRST_LEARNING_RATE * (1 if shallow else 1 / 3) / math.sqrt(1 + min(estimates.age, estimates.updates) / 1000)
 
 
-def early_phase(estimates: Estimates) -> float:
-    """From 1 to exactly 0, for good: the strength of what helps early and would bias the answer later."""
-    return max(0.0, 1 - estimates.age / K["damp_steps"])
+def overfitting_risk(estimates: Estimates, target_variance: float) -> float:
+    """
+    The share of the targets that is noise, over the amount of experience, as in a Bayesian ridge regression.
+
+    A young network explains little even of exact targets, so this starts from zero and peaks at ``RIDGE_PEAK`` steps.
+    """
+    noise = min(1.0, estimates.loss / target_variance) if target_variance else 0.0
+    experience = estimates.age / RIDGE_PEAK
+    return noise * (experience**2 if experience < 1 else 1 / experience)
 
 
 def update_scale(estimates: Estimates, rewards: np.ndarray, ended: bool, weight: float, beta: float | None) -> None:
@@ -50,7 +71,9 @@ def update_scale(estimates: Estimates, rewards: np.ndarray, ended: bool, weight:
     scale = max(scale or 1.0, 0.0 if beta is None else 0.01 / beta)
     centre = 0.0 if estimates.episodic else mean
     if estimates.updates == 0:
-        estimates.theta = centre if estimates.episodic else mean + K["theta0"] * scale
+        estimates.theta = (
+            centre if estimates.episodic else mean + scale
+        )  # hopeful, so that the states tried so far look worse
     else:
         estimates.theta = centre + (estimates.theta - centre) * scale / estimates.scale
     estimates.scale = scale
@@ -66,59 +89,58 @@ def note_swap(estimates: Estimates, fades: bool) -> None:
     estimates.swaps += 1
     estimates.swaps_due -= 1
     estimates.swapped_sharpness = estimates.sharpness
-    estimates.prior_floor = K["floor"] / (1 + estimates.swaps / K["floor_swaps"]) if fades else 0.5
+    estimates.prior_floor = 0.05 / (1 + estimates.swaps / 20) if fades else 0.5
 
 
 def letting_go(estimates: Estimates) -> float:
     """From 0 to 1 as evidence builds: how far an automatic β may stray from a user's prior."""
-    return (1 + estimates.age) / (K["letgo"] + estimates.age)
+    return (1 + estimates.age) / (LETTING_GO_STEPS + estimates.age)
 
 
 def steer_discrete(
-    estimates: Estimates, divergence: float, share: float, fixed: bool, entropy: float | None, freedom: float
+    estimates: Estimates, spread: Spread, share: float, fixed: bool, entropy: float | None, freedom: float
 ) -> None:
     """
     Steer the exploring policy's entropy, and keep an automatic β sharper than that policy.
 
     :param estimates: Updated in place
-    :param divergence: The exploring policy's KL from the prior, as a share of log(number of actions)
+    :param spread: How soft the policies are now
     :param share: The share of a full round that has passed
     :param fixed: Whether β is a number
-    :param entropy: The exploring policy's entropy, as a share of the most. ``None`` explores with the policy itself.
+    :param entropy: The exploring policy's entropy, as a share of the prior's. ``None`` explores with the policy itself.
     :param freedom: How far to let go of the prior, from 0 to 1
     """
-    target = (0.5 if entropy is None else entropy) / (1 + estimates.age / K["ent_steps"])
-    soft = estimates.behaviour_sharpness if estimates.updates else K["b0"]
-    soft *= math.exp(0.2 * share * (1 - target - divergence))
+    error = 1 - (0.5 if entropy is None else entropy) - spread.divergence
+    soft = estimates.behaviour_sharpness * math.exp(0.2 * share * max(error, -1.0))
+    # It takes a sharper β to overrule a confident prior.
+    most = MOST_BEHAVIOUR_SHARPNESS / max(spread.prior_softness, 0.05) ** 1.5
     if fixed:
-        soft = min(max(soft, 0.1 * min(1.0, estimates.sharpness)), K["bmax"], estimates.sharpness)
+        soft = min(max(soft, LEAST_SHARPNESS * min(1.0, estimates.sharpness)), most, estimates.sharpness)
     else:
-        soft = min(max(soft, K["bmin"]), K["bmax"] * freedom)
-        estimates.sharpness = soft * (1 + freedom * (K["sharpen"] * (1 + estimates.age / K["sharpen_steps"]) - 1))
+        soft = min(max(soft, LEAST_SHARPNESS), most * freedom)
+        estimates.sharpness = soft * (1 + freedom * (SHARPENING - 1))
     estimates.behaviour_sharpness = estimates.sharpness if entropy is None else soft
 
 
 def steer_box(
     estimates: Estimates,
-    divergence: float,
+    spread: Spread,
     share: float,
     fixed: bool,
     entropy: float | None,
     freedom: float,
-    target: float | None,
+    target: float = BOX_DIVERGENCE,
 ) -> None:
     """
     Steer an automatic β by the actor's width, and widen the exploring policy where the actor is narrow.
 
-    The arguments are those of :func:`steer_discrete`, except:
+    The arguments are those of :func:`steer_discrete`, and:
 
-    :param divergence: The actor's KL from the prior, for each action dimension
-    :param target: The KL to steer to, if not the default
+    :param target: The actor's KL from the prior to steer to, for each dimension
     """
     if not fixed:
-        error = freedom * (K["box_kl"] if target is None else target) - divergence
-        sharpness = estimates.sharpness if estimates.updates else K["box_b0"]
-        sharpness *= math.exp(K["box_rate"] * share * min(max(error, -1.0), 1.0))
-        estimates.sharpness = min(max(sharpness, 0.1), K["box_max"])
-    widening = 0.0 if entropy is None else max(0.0, divergence - K["box_bkl"] * (1 - entropy))
+        error = freedom * target - spread.divergence
+        sharpness = estimates.sharpness * math.exp(0.1 * share * min(max(error, -1.0), 1.0))
+        estimates.sharpness = min(max(sharpness, LEAST_SHARPNESS), MOST_BOX_SHARPNESS)
+    widening = 0.0 if entropy is None else max(0.0, spread.divergence - 2 * (1 - entropy))
     estimates.behaviour_sharpness = estimates.sharpness * math.exp(-2 * min(widening, 5.0))

@@ -76,6 +76,7 @@ class EVAL(Learner):
     :param optimism: The exploring policy's bonus for untried actions, where observations are whole numbers
     :param curiosity: An early reward for unusual observations, paid only while rewards say nothing about the state
     :param damping: How much V(s') is mixed with the mean V at first. It fades to exactly zero.
+    :param ridge: The strength of an L2 penalty that grows with the targets' noise and fades with experience
     :param weight_averaging: The share of the gradient steps so far over which ``predict``'s weights are averaged
     :param theta_step: How far θ moves to its batch estimate in 32 gradient steps
     :param normalize_values: Whether values are centred, and in units of a typical reward rather than of 1/β
@@ -132,9 +133,10 @@ class EVAL(Learner):
         loss: str = "residual",
         behaviour_entropy: float | None = 0.5,
         noise_hold: int = 100,
-        optimism: float = 3.0,
+        optimism: float = 1.5,
         curiosity: float = 1.0,
-        damping: float = 0.015,
+        damping: float = 0.01,
+        ridge: float = 0.5,
         weight_averaging: float = 0.1,
         theta_step: float = 0.03,
         normalize_values: bool = True,
@@ -178,11 +180,6 @@ class EVAL(Learner):
         super()._setup_model()
 
     @property
-    def theta(self) -> float:
-        """The learned rate, in the environment's reward per step, or per unit of ``info["duration"]``."""
-        return self.policy.estimates.theta
-
-    @property
     def current_beta(self) -> float:
         """β now, in the environment's reward units. It moves when ``beta="auto"``."""
         return self.policy.estimates.beta
@@ -214,7 +211,7 @@ class EVAL(Learner):
         The log of the eigenvector, βQ, which is defined up to a constant.
 
         :param observation: One observation, or a batch
-        :param action: An action for each. Without it, which Box actions do not allow, there is a value for every action.
+        :param action: An action for each. Discrete actions may leave it out, to get a value for every action.
         :param action_masks: The allowed actions. They matter only after PPI.
         """
         obs, masks, batched = self.policy.read(observation, action_masks)

@@ -97,7 +97,7 @@ class Collector(OffPolicyAlgorithm):
         restarts = reset_num_timesteps or self._last_obs is None
         # SB3 would mark the newest step as a termination, which a window buffer has no need of.
         buffer = self.replay_buffer
-        self.replay_buffer = None if isinstance(buffer, WindowBuffer) else buffer
+        self.replay_buffer = None if isinstance(buffer, WindowBuffer) else buffer  # type: ignore[assignment]
         try:
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         finally:
@@ -108,7 +108,7 @@ class Collector(OffPolicyAlgorithm):
         check_finite(self._last_obs, "observation", where)
         if restarts:
             self._follows = False
-            self._note_starts(range(self.n_envs))
+            self._note_starts(np.arange(self.n_envs))
         self._step_lost = False
         self._restart_log()
         return result

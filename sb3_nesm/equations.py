@@ -5,6 +5,7 @@ Everything is in log space: ``q`` is (1/β) log u and ``v`` is (1/β) log χ. ``
 """
 
 import math
+from typing import Any
 
 import torch as th
 from torch.nn import functional as F
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 MAX_LOG_RATIO = 4.0
 # The loss on u cannot represent more than this in single precision, once squared.
 MAX_LOG_U = 20.0
+# What F.mse_loss calls, after checks that take longer than the loss. Its reduction 1 is the mean.
+_mse: Any = th._C._nn.mse_loss
 
 
 def soft_value(q: th.Tensor, log_prior: th.Tensor | float, beta: float) -> th.Tensor:
@@ -73,9 +76,14 @@ def traced_residual(delta: th.Tensor, carry: th.Tensor) -> th.Tensor:
     return total
 
 
+def on_policy_weights(trace: th.Tensor, carry: th.Tensor) -> th.Tensor:
+    """w[t] = trace[t] + carry[t−1]·w[t−1]: large where the policy would have taken this action and those before it."""
+    return traced_residual(trace.flip(0), carry.roll(1, 0).flip(0)).flip(0)
+
+
 def squared_loss(q: th.Tensor, target: th.Tensor) -> th.Tensor:
     """δ², which is least where mean δ = 0. ``q`` may hold a column for each of several critics."""
-    return F.mse_loss(q, target if q.shape == target.shape else target.expand_as(q))
+    return _mse(q, target, 1)
 
 
 def risk_loss(q: th.Tensor, target: th.Tensor, tilt: th.Tensor) -> th.Tensor:

@@ -11,16 +11,22 @@ class Estimates:
     The networks give values in units of ``scale``, so that the reward's units are no hyperparameter.
     """
 
-    #: The rate, in the environment's reward per unit of time.
+    #: The rate in the targets, in the environment's reward per unit of time.
     theta: float = 0.0
+    #: The same, as measured for users by ``Learner._measure_rate``.
+    measured_rate: float = 0.0
     #: The size of a typical reward.
     scale: float = 1.0
     #: β times ``scale``.
-    sharpness: float = 1.0
+    sharpness: float = 3.0
     #: The same for the softer policy that explores.
-    behaviour_sharpness: float = 1.0
+    behaviour_sharpness: float = 3.0
     reward_mean: float = 0.0
     reward_variance: float = 0.0
+    #: The latest loss, in units of ``scale`` squared.
+    loss: float = 0.0
+    #: The policy's latest entropy, in nats.
+    entropy: float = 0.0
     #: 1 once a termination has been replayed. From then on a constant added to the reward changes the task.
     episodic: float = 0.0
     #: Environment steps taken over the model's whole life, plus gradient steps taken without an environment.

@@ -11,6 +11,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 N_BATCHES = 25
 
 
+def uses_masks(model: Any, env: VecEnv) -> bool:
+    """Whether the environment has action masks and the model, or its class, takes them."""
+    return "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
+
+
 def evaluate_rate(
     model: Any, env: gym.Env | VecEnv | str, n_steps: int = 100_000, deterministic: bool = True, seed: int | None = None
 ) -> tuple[float, float]:
@@ -34,7 +39,7 @@ def evaluate_rate(
         raise ValueError(f"`n_steps` must give each environment at least 2 steps, but is {n_steps}.")
     if seed is not None:
         envs.seed(seed)
-    masked = envs.has_attr("action_masks") and "action_masks" in inspect.signature(model.predict).parameters
+    masked = uses_masks(model, envs)
     normalizer = unwrap_vec_normalize(envs)
 
     n_batches = min(N_BATCHES, length)

@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 
-from sb3_nesm.knobs import K
 from sb3_nesm.observations import Obs, leaves, to_tensor
 from sb3_nesm.policies import EVALPolicy
 
 # Visit counts start afresh past this many state-action pairs.
 MAX_COUNTS = 2**21
+# The chance that noise is held for more than n steps is n ** (−1 / HOLD_TAIL).
+HOLD_TAIL = 0.8
 
 
 class HeldNoise:
@@ -35,9 +36,7 @@ class HeldNoise:
         """The noise for this step, one row for each environment."""
         for env, left in enumerate(self.left):
             if left == 0:
-                self.noise[env], left = self.draw(), min(int((1 - self.rng.random()) ** -K["hold"]), self.longest)
-                if K["long"]:
-                    self.noise[env] *= left ** K["long"]
+                self.noise[env], left = self.draw(), min(int((1 - self.rng.random()) ** -HOLD_TAIL), self.longest)
             self.left[env] = left - 1
         return self.noise
 
@@ -98,8 +97,10 @@ class DiscreteExplorer:
         preferences = self.head.preferences(tensors).numpy(force=True)
         if self.counts is not None:
             counts = self.counts.rows(obs)
-            preferences = preferences + self.optimism * (1 + np.array(counts) / K["cmin"]) ** -K["cpow"]
-        logits = policy.estimates.behaviour_sharpness * preferences
+            # An untried action comes first, however bad it looks from other states.
+            reach = 1 + np.ptp(preferences, axis=1, keepdims=True)
+            preferences = preferences + self.optimism * reach * (1 + np.array(counts)) ** -2
+        logits = np.multiply(preferences, policy.estimates.behaviour_sharpness, dtype=np.float64)
         if (base := policy.base(tensors, masks, where)) is not None:
             logits += base.numpy(force=True)
         choices = (logits + self.noise.step()).argmax(1)

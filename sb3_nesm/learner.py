@@ -7,14 +7,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import ConstantSchedule, configure_logger, update_learning_rate
 
-from sb3_nesm import adaptation
+from sb3_nesm import adaptation, head_start
 from sb3_nesm.adaptation import ROUND_STEPS, STATISTICS_SPAN, recent_weight
 from sb3_nesm.buffers import WindowBuffer, sample_steps
 from sb3_nesm.collector import Collector
-from sb3_nesm.curiosity import novelty, reward_ignores_state
-from sb3_nesm.equations import rate_correction, residual, terminal_value, traced_residual
+from sb3_nesm.equations import on_policy_weights, rate_correction, residual, terminal_value, traced_residual
 from sb3_nesm.heads.base import Head
-from sb3_nesm.knobs import K
 from sb3_nesm.networks import move_towards
 from sb3_nesm.replay import Replay, steps_that_fit
 from sb3_nesm.targets import Steps, evaluate_windows
@@ -22,6 +20,14 @@ from sb3_nesm.updates import Updater
 
 # Q is defined up to a constant. Each round takes this share of its mean away, which keeps log u bounded.
 CENTRING = 0.05
+# A small sample is cut into at least this many windows, since the steps of one window are much alike.
+LEAST_WINDOWS = 8
+# Each target serves in this many batches, which halves the cost of computing targets.
+TARGET_USES = 2
+# The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
+MEASURE_EVERY, MEASURE_SPAN = 128, 0.05
+# The temperatures and the observation normalisers move once in so many gradient steps.
+STEER_EVERY = 64
 
 
 class Learner(Collector):
@@ -37,11 +43,17 @@ class Learner(Collector):
     target_entropy: Any
     curiosity: float
     damping: float
+    ridge: float
     weight_averaging: float
     theta_step: float
     normalize_values: bool
     target_update_interval: int
     max_grad_norm: float | None
+
+    @property
+    def theta(self) -> float:
+        """The learned rate, in the environment's reward per step, or per unit of ``info["duration"]``."""
+        return self.policy.estimates.theta if self.risk else self.policy.estimates.measured_rate
 
     @th.no_grad()
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
@@ -56,44 +68,79 @@ class Learner(Collector):
                 "train() needs a gradient step to take, and transitions from learn() or add_transitions()."
             )
         policy, estimates = self.policy, self.policy.estimates
-        steps_since_training = estimates.age - estimates.lagged_age
+        # With no environment steps since the last call, the gradient steps are the model's clock.
+        timesteps_per_step = max(estimates.age - estimates.lagged_age, 0) / gradient_steps or 1
         for done in range(0, gradient_steps, ROUND_STEPS):
             n = min(ROUND_STEPS, gradient_steps - done)
-            swapped = self._update_copies(n * max(steps_since_training / gradient_steps, 0) or n)
+            swapped = self._update_copies(n * timesteps_per_step)
             replay = self._replay(n, batch_size or self.batch_size)
             steps = evaluate_windows(replay, policy.lagged, swapped, self._starts)
 
-            delta, duration = self._residuals(steps, replay)
+            delta, duration = self._residuals(steps)
+            self._measure_rate(steps, delta, duration, n)
+            delta = steps.where_usable(self._with_head_start(delta, duration, steps, replay))
+
             correction = rate_correction(delta, duration, self.risk * estimates.sharpness).item()
             change = (1 - (1 - self.theta_step) ** (n / ROUND_STEPS)) * correction
             estimates.theta += estimates.scale * change
-            targets = steps.evaluation.output + traced_residual(delta - change * duration, steps.carry)
+
+            targets = steps.evaluation.output + traced_residual(delta.sub_(duration, alpha=change), steps.carry)
             if self.normalize_values:
-                targets -= K["centre"] * steps.evaluation.output.mean()
-
-            loss = self._fit(replay, targets, swapped, n)
-            self._adapt_temperatures(steps.evaluation.divergence.mean().item(), n / ROUND_STEPS)
+                targets -= CENTRING * steps.evaluation.output.mean()
+            self._fit(replay, targets, swapped, n)
+            if self._due(STEER_EVERY, n):
+                self._steer(replay)
+            estimates.updates += n
         estimates.swaps_due = 0
-        self._record(loss.item(), steps.evaluation.entropy.mean().item())
+        self._record()
 
-    def _residuals(self, steps: Steps, replay: Replay) -> tuple[th.Tensor, th.Tensor]:
+    def _due(self, interval: int, n: int) -> bool:
+        """Whether this round of ``n`` gradient steps is the first, or the first since a multiple of the interval."""
+        return self.policy.estimates.updates % interval < n
+
+    def _residuals(self, steps: Steps) -> tuple[th.Tensor, th.Tensor]:
         """δ for each step in units of the reward scale, and the time that θ was charged for in it."""
-        estimates, seen = self.policy.estimates, steps.evaluation
+        estimates = self.policy.estimates
         scale, v_next, duration = estimates.scale, steps.v_next, steps.duration
-        early = adaptation.early_phase(estimates)
-        if self.damping and early:
-            v_next = v_next.lerp(seen.value.mean(), self.damping * early)
         if steps.v_start is not None:
-            tilt = self.risk * estimates.sharpness
-            v_end = terminal_value(
-                steps.v_start, self.reset_reward / scale, self.reset_delay, estimates.theta / scale, tilt
-            )
+            reward, theta, tilt = self.reset_reward / scale, estimates.theta / scale, self.risk * estimates.sharpness
+            v_end = terminal_value(steps.v_start, reward, self.reset_delay, theta, tilt)
             v_next = th.where(steps.terminated, v_end, v_next)
             duration = th.add(duration, steps.terminated, alpha=self.reset_delay)
-        delta = residual(steps.reward, steps.duration, estimates.theta, v_next, seen.q, scale)
-        if self.curiosity and early and estimates.curious:
-            delta += self.curiosity * early * estimates.curious * novelty(replay)
-        return delta if steps.usable is None else th.where(steps.usable, delta, 0.0), duration
+        return residual(steps.reward, steps.duration, estimates.theta, v_next, steps.evaluation.q, scale), duration
+
+    def _with_head_start(self, delta: th.Tensor, duration: th.Tensor, steps: Steps, replay: Replay) -> th.Tensor:
+        """δ with the early terms. A numeric β asks for an exact objective, so it gets only the damping."""
+        policy, estimates = self.policy, self.policy.estimates
+        if not (strength := head_start.strength(estimates)):
+            return delta
+        if self.damping:
+            delta.add_(head_start.damping_term(steps), alpha=strength * self.damping)
+        if self.beta == "auto" and self.damping and steps.v_start is not None:
+            delta.add_(head_start.delay_refund(steps, duration, estimates), alpha=strength)
+        if self.beta == "auto" and self.curiosity and estimates.curious and policy.lagged.encoder.normalizers:
+            head_start.update_curiosity(estimates, replay.windows, policy.joint)
+            if estimates.updates:  # before that, the normalisers know nothing
+                delta.add_(head_start.novelty(replay), alpha=strength * self.curiosity * estimates.curious)
+        return delta
+
+    def _measure_rate(self, steps: Steps, delta: th.Tensor, duration: th.Tensor, n: int) -> None:
+        """
+        Now and then, estimate the policy's rate for users to see.
+
+        The θ in the targets takes on the network's errors wherever the buffer has data. Weighting the residuals by
+        how likely the policy is to be there removes most of that, and changes nothing at the exact solution.
+        An automatic β is no part of the user's objective, so its KL cost is given back.
+        """
+        estimates = self.policy.estimates
+        if self.risk or not self._due(MEASURE_EVERY, n):
+            return
+        weights = on_policy_weights(steps.trace, steps.carry)
+        if self.beta == "auto":
+            delta = delta + steps.evaluation.cost
+        offset = estimates.scale * rate_correction(weights * steps.where_usable(delta), weights * duration, 0).item()
+        weight = recent_weight(estimates, MEASURE_EVERY, MEASURE_SPAN)
+        estimates.measured_rate += weight * (estimates.theta + offset - estimates.measured_rate)
 
     def _update_copies(self, timesteps: float) -> Head | None:
         """Let some timesteps pass for the lagged network, do any swap that PPI asked for, and return PPI's prior."""
@@ -113,59 +160,53 @@ class Learner(Collector):
     def _replay(self, n: int, batch_size: int) -> Replay:
         """Sample for ``n`` gradient steps, and follow the size of the rewards."""
         estimates, buffer = self.policy.estimates, self.replay_buffer
-        size = max(batch_size, n * batch_size // K["reuse"])
+        size = max(batch_size, n * batch_size // TARGET_USES)
         if isinstance(buffer, WindowBuffer):
-            length = 1 if self.risk else min(self.n_steps, size)  # only at κ = 0 do residuals have mean zero
+            # Only at κ = 0 do the residuals have mean zero, so that they can be summed.
+            length = 1 if self.risk else max(1, min(self.n_steps, size // LEAST_WINDOWS))
             windows = buffer.sample_windows(math.ceil(size / length), length, self._rng)
         else:
             windows = sample_steps(buffer, min(size, 8 * steps_that_fit(self.policy, batch_size)))
-        ended = bool(windows.terminated.any())
-        rewards = windows.rewards + self.reset_reward * windows.terminated if self.reset_reward else windows.rewards
         if self.normalize_values:
-            weight = recent_weight(estimates, n, STATISTICS_SPAN)
-            adaptation.update_scale(estimates, rewards, ended, weight, None if self.beta == "auto" else self.beta)
+            rewards = windows.rewards + self.reset_reward * windows.terminated if self.reset_reward else windows.rewards
+            weight, beta = recent_weight(estimates, n, STATISTICS_SPAN), None if self.beta == "auto" else self.beta
+            adaptation.update_scale(estimates, rewards, bool(windows.terminated.any()), weight, beta)
             self._impose_beta()
-        if not estimates.updates:
-            self._adapt_temperatures(0.0, 0.0)
-        if (
-            estimates.curious == 1
-            and adaptation.early_phase(estimates)
-            and (ended or not reward_ignores_state(windows, self.policy.joint))
-        ):
-            estimates.curious = K["cfade"] if estimates.updates else 0.0
-        elif estimates.curious < 1:
-            estimates.curious *= K["cfade"] if estimates.curious > 0.01 else 0
         return Replay(windows, self.policy, self._vec_normalize_env, batch_size)
 
-    def _fit(self, replay: Replay, targets: th.Tensor, swapped: Head | None, n: int) -> th.Tensor:
+    def _fit(self, replay: Replay, targets: th.Tensor, swapped: Head | None, n: int) -> None:
         """Take ``n`` gradient steps towards the targets, and average the weights."""
-        policy, estimates = self.policy, self.policy.estimates
-        automatic = self.learning_rate == "auto"
-        progress = max(self._current_progress_remaining, 0.0)  # a rollout may overshoot the budget
-        update_learning_rate(
-            policy.optimizer, adaptation.learning_rate(estimates) if automatic else self.lr_schedule(progress)
-        )
-        if policy.online.encoder.normalizers:
-            policy.online.encoder.observe(replay.sample_observations(), recent_weight(estimates, n, STATISTICS_SPAN))
+        policy, estimates, encoder = self.policy, self.policy.estimates, self.policy.online.encoder
+        if self.learning_rate == "auto":
+            update_learning_rate(policy.optimizer, adaptation.learning_rate(estimates, encoder.weightless))
+        else:  # a rollout may overshoot the budget
+            update_learning_rate(policy.optimizer, self.lr_schedule(max(self._current_progress_remaining, 0.0)))
+        ridge = 0.0
+        if encoder.normalizers and self._due(STEER_EVERY, n):
+            encoder.observe(replay.sample_states()[0], recent_weight(estimates, STEER_EVERY, STATISTICS_SPAN))
+        if encoder.normalizers and encoder.weightless and policy.joint and self.beta == "auto":
+            ridge = self.ridge * adaptation.overfitting_risk(estimates, targets.var(correction=0).item())
+
         size = n * replay.batch_size
         order = np.concatenate([self._rng.permutation(replay.size) for _ in range(math.ceil(size / replay.size))])
-        loss = self._updater.fit(replay, targets, swapped, order[:size])
-        move_towards(
-            self._tensors["averaged"], self._tensors["online"], recent_weight(estimates, n, self.weight_averaging)
-        )
-        estimates.updates += n
+        estimates.loss = self._updater.fit(replay, targets, swapped, order[:size], ridge).item()
+        weight = recent_weight(estimates, n, self.weight_averaging)
+        move_towards(self._tensors["averaged"], self._tensors["online"], weight)
         self._n_updates += n
-        return loss
 
-    def _adapt_temperatures(self, divergence: float, share: float) -> None:
-        estimates, fixed = self.policy.estimates, self.beta != "auto"
+    def _steer(self, replay: Replay) -> None:
+        """Move the temperatures."""
+        policy, estimates = self.policy, self.policy.estimates
+        spread = policy.online.spread(*replay.sample_states(), estimates)
+        estimates.entropy = spread.entropy
         freedom = 1.0 if self.prior is None else adaptation.letting_go(estimates)
-        if self.policy.joint:
-            adaptation.steer_discrete(estimates, divergence, share, fixed, self.behaviour_entropy, freedom)
-            return
-        dimensions = self.policy.online.action_dim
-        target = None if self.target_entropy == "auto" else math.log(2) - self.target_entropy / dimensions
-        adaptation.steer_box(estimates, divergence, share, fixed, self.behaviour_entropy, freedom, target)
+        arguments = estimates, spread, STEER_EVERY / ROUND_STEPS, self.beta != "auto", self.behaviour_entropy, freedom
+        if policy.joint:
+            adaptation.steer_discrete(*arguments)
+        elif self.target_entropy == "auto":
+            adaptation.steer_box(*arguments)
+        else:
+            adaptation.steer_box(*arguments, math.log(2) - self.target_entropy / policy.online.action_dim)
 
     def _impose_beta(self) -> None:
         """Make a numeric ``beta`` hold in the current units."""
@@ -178,14 +219,14 @@ class Learner(Collector):
         estimates.sharpness = self.beta * estimates.scale
         estimates.behaviour_sharpness = softening * estimates.sharpness
 
-    def _record(self, loss: float, entropy: float) -> None:
+    def _record(self) -> None:
         if not hasattr(self, "_logger"):  # train() was called before any learn()
             self._logger = configure_logger(self.verbose)
         estimates, record = self.policy.estimates, self.logger.record
-        record("train/theta", estimates.theta)
+        record("train/theta", self.theta)
         record("train/beta", estimates.beta)
-        record("train/loss", loss)
-        record("train/entropy", entropy)
+        record("train/loss", estimates.loss)
+        record("train/entropy", estimates.entropy)
         record("train/reward_scale", estimates.scale)
         record("train/learning_rate", self.policy.optimizer.param_groups[0]["lr"])
         record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -194,7 +235,7 @@ class Learner(Collector):
 
     def _setup_lr_schedule(self) -> None:
         if self.learning_rate == "auto":
-            self.lr_schedule = ConstantSchedule(K["lr"])
+            self.lr_schedule = ConstantSchedule(adaptation.FIRST_LEARNING_RATE)
         else:
             super()._setup_lr_schedule()
 

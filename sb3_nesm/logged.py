@@ -133,6 +133,6 @@ class Log:
             infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts[i]]
             buffer.add(take(self.obs, i), take(self.next_obs, i), self.actions[i], self.rewards[i], self.done[i], infos)
         if self.starts is not None:
-            starts.add(self.starts, None, range(batch_length(self.starts))[-MAX_START_STATES:])
+            starts.add(self.starts, None, np.arange(batch_length(self.starts))[-MAX_START_STATES:])
         elif self.terminated.any():
             starts.add(self.obs, self.masks, np.flatnonzero(np.append(True, self.done[:-1]))[-MAX_START_STATES:])

@@ -13,11 +13,18 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_nesm.knobs import K
-
 # No observation seen so far is normalised to more than this, however rare it is.
 MAX_NORMALIZED = 20.0
 CACHED_ROWS = 512
+
+
+class Quick(nn.Module):
+    """A module whose submodules are plain attributes too. torch's own look-up is a tenth of the cost of acting."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            self.__dict__[name] = value
 
 
 class MLP(nn.Module):
@@ -35,6 +42,7 @@ class MLP(nn.Module):
 
     def __init__(self, sizes: Sequence[int], activation_fn: type[nn.Module], layer_norm: bool, lookup: bool = False):
         super().__init__()
+        self.homogeneous = activation_fn is nn.ReLU
         #: Each layer's product, weight, bias, shape to normalise over, and activation.
         self.layers: list[tuple[Any, ...]] = []
         for i, (n_in, n_out) in enumerate(pairwise(sizes)):
@@ -45,20 +53,17 @@ class MLP(nn.Module):
             weight = nn.Parameter(
                 th.empty((n_out, n_in) if product is F.linear else (n_in, n_out)).uniform_(-bound, bound)
             )
-            bias = (
-                nn.Parameter(th.empty(n_out).uniform_(-bound, bound)) if i == 0 or not layer_norm or K["bias"] else None
-            )
+            bias = nn.Parameter(th.empty(n_out).uniform_(-bound, bound)) if i == 0 or not layer_norm else None
             activation = (th.relu_ if activation_fn is nn.ReLU else activation_fn()) if to_go else None
             for name, part in (("weight", weight), ("bias", bias), ("activation", activation)):
                 setattr(self, f"{name}{i}", part)
-            self.layers.append(
-                (product, weight, bias, (n_out,) if layer_norm and to_go in K["ln"] else None, activation)
-            )
+            self.layers.append((product, weight, bias, (n_out,) if layer_norm and to_go == 1 else None, activation))
 
-    def forward(self, x: th.Tensor, frozen: bool = False) -> th.Tensor:
+    def forward(self, x: th.Tensor, frozen: bool = False, ranking: bool = False) -> th.Tensor:
         """
         :param x: A batch of inputs
         :param frozen: Whether to keep gradients from the weights
+        :param ranking: Whether only the order of each row's outputs matters
         """
         for product, weight, bias, norm, activation in self.layers:
             x = (
@@ -66,8 +71,10 @@ class MLP(nn.Module):
                 if frozen
                 else product(x, weight, bias)
             )
+            if norm:  # a ReLU and a last layer without a bias keep their order under any rescaling
+                x = x.sub_(x.mean(1, keepdim=True)) if ranking and self.homogeneous else th.layer_norm(x, norm)
             if activation:
-                x = activation(th.layer_norm(x, norm) if norm else x)
+                x = activation(x)
         return x
 
     def in_pieces(self, x: th.Tensor) -> th.Tensor:

@@ -31,11 +31,13 @@ def take(obs: Any, index: Any) -> Any:
     return map_obs(lambda array: array[index], obs)
 
 
-def concatenate(*batches: Obs) -> Obs:
-    """Join batches along their first axis."""
-    return map_obs(lambda *arrays: np.concatenate(arrays), *batches)
+def concatenate(first: Any, second: Any) -> Any:
+    """Join two batches in the first one's shape, since SB3's buffers give a Discrete observation an extra axis."""
+    return map_obs(lambda a, b: np.concatenate([a, b.reshape(-1, *a.shape[1:])]), first, second)
 
 
 def to_tensor(obs: Obs, device: th.device) -> Any:
     """Move a batch to a device, without a copy on the CPU."""
-    return map_obs(lambda array: th.as_tensor(array, device=device), obs)
+    if isinstance(obs, dict):
+        return {key: to_tensor(array, device) for key, array in obs.items()}
+    return th.from_numpy(obs).to(device)

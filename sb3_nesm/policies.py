@@ -1,6 +1,5 @@
 """EVAL's policy: the eigenvector network, its copies, and the softmax over u·π0."""
 
-import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,19 @@ from sb3_nesm.estimates import Estimates
 from sb3_nesm.files import atomic_write
 from sb3_nesm.heads.box import BoxHead
 from sb3_nesm.heads.discrete import DiscreteHead
-from sb3_nesm.networks import Encoder
+from sb3_nesm.networks import Encoder, Quick
 from sb3_nesm.observations import batch_length, leaves
 from sb3_nesm.priors import Prior, Source, mask_prior
 
-DISCRETE_ARCH = [64, 64]
-BOX_ARCH = {"pi": [64, 64], "qf": [128, 128]}
+
+def default_arch(n_numbers: int, discrete: bool, convolutional: bool) -> list[int] | dict[str, list[int]]:
+    """The hidden widths for an observation of so many numbers: more inputs need more units."""
+    if not discrete:
+        return {"pi": [64, 64], "qf": [128, 128]}
+    return [] if convolutional else [64 if n_numbers < 8 else 128] * 2
 
 
-class EVALPolicy(BasePolicy):
+class EVALPolicy(BasePolicy, Quick):
     """
     Holds four copies of one network: ``online`` is trained and explores, ``lagged`` gives the targets,
     ``averaged`` answers ``predict``, and ``swapped`` is PPI's prior.
@@ -86,27 +89,28 @@ class EVALPolicy(BasePolicy):
             squash_output=isinstance(action_space, spaces.Box),
         )
         self.joint = None if self.squash_output else JointActions(action_space)
-        extractor = self.make_features_extractor()
-        encoder = Encoder(observation_space, extractor, normalize_images, normalize_observations, bool(self.joint))
+        parts = leaves(getattr(observation_space, "spaces", observation_space))
+        n_numbers = sum(math.prod(part.shape) for part in parts)
         if net_arch is None:
-            net_arch = (
-                [] if isinstance(extractor, NatureCNN) and self.joint else DISCRETE_ARCH if self.joint else BOX_ARCH
-            )
+            net_arch = default_arch(n_numbers, bool(self.joint), self.features_extractor_class is NatureCNN)
         arch = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "qf": net_arch}
-        self.online: Any = (
-            DiscreteHead(encoder, self.joint.n, arch["qf"], activation_fn, layer_norm, dueling)
-            if self.joint
-            else BoxHead(
-                encoder, get_action_dim(action_space), arch["pi"], arch["qf"], activation_fn, layer_norm, n_critics
-            )
-        )
-        self.lagged, self.averaged, self.swapped = (self._frozen_copy() for _ in range(3))
+
+        def build() -> Any:
+            extractor = self.make_features_extractor()
+            encoder = Encoder(observation_space, extractor, normalize_images, normalize_observations, bool(self.joint))
+            if self.joint:
+                return DiscreteHead(encoder, self.joint.n, arch["qf"], activation_fn, layer_norm, dueling)
+            action_dim = get_action_dim(action_space)
+            return BoxHead(encoder, action_dim, arch["pi"], arch["qf"], activation_fn, layer_norm, n_critics)
+
+        self.online = build()
+        self.lagged, self.averaged, self.swapped = (build().freeze_as(self.online) for _ in range(3))
+        encoder = self.online.encoder
         self.prior = None if prior is None else Prior(prior, prior_smoothing)
         self.estimates = Estimates()
         self._vector_shape = observation_space.shape if encoder.vector else None
-        sizes = [math.prod(part.shape) for part in leaves(getattr(observation_space, "spaces", observation_space))]
         #: Roughly how many numbers a replayed step takes on its way through a network.
-        self.numbers_per_step = sum(sizes) + (0 if encoder.lookup else int(encoder.features_dim))
+        self.numbers_per_step = n_numbers + (0 if encoder.lookup else int(encoder.features_dim))
         self.numbers_per_step += 4 * self.joint.n if self.joint else 0
         self._first_weight = [next(self.online.parameters())]
         fused = {"fused": True} if optimizer_class is th.optim.Adam and "foreach" not in self.optimizer_kwargs else {}
@@ -120,10 +124,6 @@ class EVALPolicy(BasePolicy):
     def device(self) -> th.device:
         """Where the weights are, without SB3's walk through the modules."""
         return self._first_weight[0].device
-
-    def _frozen_copy(self) -> Any:
-        space = self.observation_space
-        return copy.deepcopy(self.online, {id(space): space}).requires_grad_(False)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return dict(self._arguments)
@@ -190,6 +190,7 @@ class EVALPolicy(BasePolicy):
 
     def read(self, observation: Any, action_masks: Any = None) -> tuple[Any, np.ndarray | None, bool]:
         """A user's observation as a batch of tensors, its checked masks, and whether it was a batch already."""
+        obs: Any
         if type(observation) is np.ndarray and observation.shape == self._vector_shape:
             obs, batched = th.from_numpy(observation[None].copy()).to(self.device), False
         elif isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):

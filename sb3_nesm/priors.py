@@ -91,15 +91,15 @@ class PolicySource(ModuleSource):
         if hasattr(policy, "probabilities"):
             return policy.probabilities(obs)
         if isinstance(policy, ActorCriticPolicy):
-            return self._joint_probabilities(policy.get_distribution(obs).distribution)  # type: ignore[arg-type]
+            features = policy.extract_features(obs)
+            latent = policy.mlp_extractor.forward_actor(features if policy.share_features_extractor else features[0])  # type: ignore[arg-type]
+            return self._joint_probabilities(policy.action_net(latent), self.joint.sizes)
         return nn.functional.one_hot(policy._predict(obs, deterministic=True), self.joint.n).float()
 
-    @staticmethod
-    def _joint_probabilities(distribution: Any) -> th.Tensor:
-        if isinstance(distribution, th.distributions.Bernoulli):
-            factors = list(th.stack([1 - distribution.probs, distribution.probs], dim=-1).unbind(1))
-        else:
-            factors = [part.probs for part in (distribution if isinstance(distribution, list) else [distribution])]
+    def _joint_probabilities(self, logits: th.Tensor, sizes: list[int]) -> th.Tensor:
+        if isinstance(self.action_space, spaces.MultiBinary):
+            logits = th.stack([th.zeros_like(logits), logits], dim=-1).flatten(1)
+        factors = [part.softmax(-1) for part in logits.split(sizes, dim=1)]
         joint = factors[0]
         for factor in factors[1:]:
             joint = (joint[:, :, None] * factor[:, None]).flatten(1)

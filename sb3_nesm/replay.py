@@ -1,7 +1,7 @@
 """Replayed windows as the networks take them."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,38 +15,26 @@ from sb3_nesm.policies import EVALPolicy
 # A pass through a network takes about this much input at most, or one batch if that is more.
 CHUNK_BYTES = 2**22
 MAX_START_STATES = 64
-STATISTICS_SAMPLE = 512
+STATISTICS_SAMPLE = 256
 
 
 class StartStates:
     """The latest observations that began an episode. An ending is valued by their mean V."""
 
-    def __init__(self) -> None:
-        self.states: deque[tuple[Obs, np.ndarray | None]] = deque(maxlen=MAX_START_STATES)
-        self._stacked: tuple[Obs, np.ndarray | None] | None = None
+    __slots__ = ("masks", "obs")  # SB3 spends milliseconds printing the attributes of an object that has a dict
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"states": self.states, "_stacked": None}
+    def __init__(self) -> None:
+        self.obs: Any = None
+        self.masks: np.ndarray | None = None
 
     def add(self, obs: Obs, masks: np.ndarray | None, indices: Any) -> None:
         """Keep some of a batch of observations, with their masks."""
-        for i in indices:
-            self.states.append((map_obs(np.copy, take(obs, [i])), None if masks is None else masks[[i]]))
-        self._stacked = None
-
-    def stacked(self, mask_width: int | None) -> tuple[Obs, np.ndarray | None]:
-        """All of them as one batch, with masks of this width unless it is ``None``."""
-        if not self.states:
-            raise ValueError("The buffer holds terminations, but no start state is known: call learn() first.")
-        if self._stacked is None or (self._stacked[1] is None) != (mask_width is None):
-            everything = np.ones((1, mask_width or 0), dtype=bool)
-            masks = (
-                np.concatenate([everything if mask is None else mask for _, mask in self.states])
-                if mask_width
-                else None
-            )
-            self._stacked = concatenate(*(obs for obs, _ in self.states)), masks
-        return self._stacked
+        obs, masks = map_obs(np.ascontiguousarray, take(obs, indices)), None if masks is None else masks[indices]
+        if self.obs is not None and (masks is None) == (self.masks is None):
+            obs = concatenate(self.obs, obs)
+            masks = None if masks is None else concatenate(self.masks, masks)
+        self.obs = take(obs, slice(-MAX_START_STATES, None))
+        self.masks = None if masks is None else masks[-MAX_START_STATES:]
 
 
 class Chunk(NamedTuple):
@@ -93,19 +81,29 @@ class Replay:
         for i in range(0, len(order), self.chunk_size):
             positions = order[i : i + self.chunk_size]
             index = self.tensor(positions)
-            yield index, self._read(positions) if self._whole is None else Chunk(*_select(self._whole, index))
+            yield (
+                index,
+                self._read(positions)
+                if self._whole is None
+                else Chunk(*_map_states(methodcaller("index_select", 0, index), self._whole)),
+            )
 
-    def sample_observations(self) -> Any:
-        """Enough of the observations to estimate their statistics."""
-        return take(next(self.chunks())[1].obs, slice(STATISTICS_SAMPLE))
+    def sample_states(self) -> tuple[Any, Any]:
+        """Enough observations, with their base priors, to estimate their statistics."""
+        chunk = self._whole or self._read(slice(min(self.chunk_size, STATISTICS_SAMPLE)))
+        part = slice(STATISTICS_SAMPLE)
+        return _map_states(lambda tensor: tensor[part], (chunk.obs, chunk.base))  # type: ignore[no-any-return]
 
     def boundary_chunks(self, starts: StartStates | None) -> Iterator[tuple[Any, Any]]:
         """The observations and base priors after each cut, and then those of the start states if given."""
         obs, masks = self.windows.cut_observations, self.windows.cut_masks
         if starts is not None:
-            start_obs, start_masks = starts.stacked(None if masks is None else masks.shape[1])
-            obs = map_obs(lambda cut, start: np.concatenate([cut, start.reshape(-1, *cut.shape[1:])]), obs, start_obs)
-            masks = None if masks is None or start_masks is None else np.concatenate([masks, start_masks])
+            if starts.obs is None:
+                raise ValueError("The buffer holds terminations, but no start state is known: call learn() first.")
+            obs = concatenate(obs, starts.obs)
+            if masks is not None:
+                unmasked = np.ones((batch_length(starts.obs), masks.shape[1]), dtype=bool)
+                masks = concatenate(masks, unmasked if starts.masks is None else starts.masks)
         for i in range(0, batch_length(obs), self.chunk_size):
             part = slice(i, i + self.chunk_size)
             yield self._states(take(obs, part), None if masks is None else masks[part])
@@ -120,7 +118,7 @@ class Replay:
         return Chunk(obs, self.actions[positions], base)
 
 
-def _select(part: Any, index: th.Tensor) -> Any:
+def _map_states(function: Callable[[th.Tensor], th.Tensor], part: Any) -> Any:
     if isinstance(part, tuple):
-        return tuple(_select(item, index) for item in part)
-    return None if part is None else map_obs(lambda tensor: tensor.index_select(0, index), part)
+        return tuple(_map_states(function, item) for item in part)
+    return None if part is None else map_obs(function, part)

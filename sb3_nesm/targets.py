@@ -6,7 +6,6 @@ import torch as th
 
 from sb3_nesm.equations import trace_coefficient
 from sb3_nesm.heads.base import Evaluation, Head
-from sb3_nesm.knobs import K
 from sb3_nesm.replay import Replay, StartStates
 
 
@@ -23,9 +22,15 @@ class Steps(NamedTuple):
     v_next: th.Tensor
     #: V of the start states, or ``None`` when nothing terminated.
     v_start: th.Tensor | None
+    #: min(1, π/μ).
+    trace: th.Tensor
     #: How much of the next step's residual each step takes on.
     carry: th.Tensor
     evaluation: Evaluation
+
+    def where_usable(self, delta: th.Tensor) -> th.Tensor:
+        """The residuals, with zero for the steps that cannot be used."""
+        return delta if self.usable is None else th.where(self.usable, delta, 0.0)
 
 
 def evaluate_windows(replay: Replay, lagged: Head, swapped: Head | None, starts: StartStates) -> Steps:
@@ -40,7 +45,7 @@ def evaluate_windows(replay: Replay, lagged: Head, swapped: Head | None, starts:
     windows, estimates = replay.windows, replay.policy.estimates
     parts = [lagged.evaluate(*chunk, swapped, estimates) for _, chunk in replay.chunks()]
     columns = parts[0] if len(parts) == 1 else [th.cat(column) for column in zip(*parts, strict=True)]
-    evaluation = Evaluation(*(column.view(replay.shape) for column in columns[:4]), *columns[4:])
+    evaluation = Evaluation(*(column.view(replay.shape) for column in columns))
 
     ended, n_cuts = bool(windows.terminated.any()), len(windows.cuts)
     boundary = replay.boundary_chunks(starts if ended else None)
@@ -50,11 +55,10 @@ def evaluate_windows(replay: Replay, lagged: Head, swapped: Head | None, starts:
 
     usable, duration = None, replay.tensor(windows.durations)
     if windows.cut_masks is not None:
-        usable = th.ones_like(v_next, dtype=th.bool).put_(cuts, replay.tensor(windows.cut_masks.any(1)))
+        usable = th.ones_like(v_next, dtype=th.bool).put_(cuts, replay.tensor(windows.cut_masks.max(1)))
         duration = duration * usable
-    carry = trace_coefficient(evaluation.log_pi, replay.tensor(windows.log_mu)).roll(-1, 0)
-    if K["trace_pow"] != 1 or K["lam"] != 1:
-        carry = K["lam"] * carry ** K["trace_pow"]
+    trace = trace_coefficient(evaluation.log_pi, replay.tensor(windows.log_mu))
+    carry = trace.roll(-1, 0)
     return Steps(
         reward=replay.tensor(windows.rewards),
         duration=duration,
@@ -62,6 +66,7 @@ def evaluate_windows(replay: Replay, lagged: Head, swapped: Head | None, starts:
         usable=usable,
         v_next=v_next,
         v_start=v_boundary[n_cuts:] if ended else None,
+        trace=trace,
         carry=carry.mul_(replay.tensor(windows.continues)),
         evaluation=evaluation,
     )

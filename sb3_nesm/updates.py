@@ -36,12 +36,15 @@ class Updater:
         self.parameters = tuple(p for group in policy.optimizer.param_groups for p in group["params"])
         self.all_used = self.head.encoder.weightless
         # Tensors, so that a compiled graph sees them change.
-        self.one, self.sharpness, self.learning_rate = (th.ones((), device=policy.device) for _ in range(3))
+        self.sharpness, self.learning_rate, self.ridge = (th.zeros((), device=policy.device) for _ in range(3))
+        self.one = th.ones((), device=policy.device)
         self._keys: list[str] | None = None
         self._compiled: dict[Any, Step] = {}
         self._step: tuple[Any, Step] | None = None
 
-    def fit(self, replay: Replay, targets: th.Tensor, swapped: Head | None, order: np.ndarray) -> th.Tensor:
+    def fit(
+        self, replay: Replay, targets: th.Tensor, swapped: Head | None, order: np.ndarray, ridge: float
+    ) -> th.Tensor:
         """
         Take one gradient step for each batch.
 
@@ -49,6 +52,7 @@ class Updater:
         :param targets: A target for each
         :param swapped: PPI's prior, if any
         :param order: The positions of the steps, batch after batch
+        :param ridge: The strength of the L2 penalty on the weights
         :return: The mean loss
         """
         policy, head, losses = self.policy, self.head, []
@@ -68,7 +72,7 @@ class Updater:
                 if not policy.optimizer.state:  # the optimiser builds its state in its first step
                     losses.append(self._optimizer_step(self._gradients, *batches.pop(0))[0])
                 if batches:
-                    step = self._stepper(batches[0])
+                    step = self._stepper(batches[0], ridge)
                     losses += [step(*batch)[0] for batch in batches]
             policy.set_training_mode(False)
         return th.stack(losses).mean()
@@ -94,10 +98,14 @@ class Updater:
             gradients = [gradient * shrink for gradient in gradients]
         return loss.detach(), *gradients
 
+    def _penalized(self, gradients: list[th.Tensor]) -> list[th.Tensor]:
+        """With the L2 penalty's gradient added, as Adam's fused kernel does by itself."""
+        return [th.addcmul(g, p.detach(), self.ridge) for g, p in zip(gradients, self.parameters, strict=True)]
+
     def _optimizer_step(self, gradients_of: Step, *batch: th.Tensor) -> Sequence[th.Tensor]:
         """A step through the optimiser's own interface."""
         loss, *gradients = gradients_of(*batch)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+        for parameter, gradient in zip(self.parameters, self._penalized(gradients), strict=True):
             parameter.grad = gradient
         self.policy.optimizer.step()
         self.policy.optimizer.zero_grad()
@@ -109,7 +117,7 @@ class Updater:
         descend(gradients)
         return (loss,)
 
-    def _stepper(self, batch: Sequence[th.Tensor]) -> Step:
+    def _stepper(self, batch: Sequence[th.Tensor], ridge: float) -> Step:
         """The function that takes one step on a batch like this one."""
         optimizer = self.policy.optimizer
         group = optimizer.param_groups[0]
@@ -119,6 +127,7 @@ class Updater:
             or group["amsgrad"]
             or group["decoupled_weight_decay"]
         ):
+            self.ridge.fill_(ridge)
             gradients_of = self._graph(self._gradients, [], batch) if self.compile else self._gradients
             return partial(self._optimizer_step, gradients_of)
 
@@ -126,9 +135,8 @@ class Updater:
             [optimizer.state[p][name] for p in self.parameters] for name in ("exp_avg", "exp_avg_sq", "step")
         )
         beta1, beta2 = group["betas"]
-        settings = {"beta1": beta1, "beta2": beta2} | {
-            name: group[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")
-        }
+        settings = {"beta1": beta1, "beta2": beta2} | {name: group[name] for name in ("eps", "amsgrad", "maximize")}
+        self.ridge.fill_(ridge + group["weight_decay"])
         if self.compile:
 
             @th.no_grad()
@@ -136,7 +144,7 @@ class Updater:
                 weights = [p.detach() for p in self.parameters]
                 adam(
                     weights,
-                    gradients,
+                    self._penalized(gradients),
                     means,
                     squares,
                     [],
@@ -144,13 +152,14 @@ class Updater:
                     foreach=False,
                     differentiable=True,
                     lr=self.learning_rate,
+                    weight_decay=0.0,
                     **settings,
                 )
 
             return self._graph(partial(self._adam_step, traceable), [*means, *squares, *counts], batch)
 
         weights = [p.detach() for p in self.parameters]
-        kernel = partial(th._fused_adam_, lr=group["lr"], **settings)
+        kernel = partial(th._fused_adam_, lr=group["lr"], weight_decay=group["weight_decay"] + ridge, **settings)
 
         def fused(gradients: list[th.Tensor]) -> None:
             th._foreach_add_(counts, self.one, alpha=1.0)
@@ -166,6 +175,7 @@ class Updater:
             self.one,
             self.sharpness,
             self.learning_rate,
+            self.ridge,
             *optimizer_state,
         ]
         shapes = tuple(column.shape for column in batch)

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch as th
-from torch import nn
 
 from sb3_nesm.estimates import Estimates
-from sb3_nesm.networks import Encoder
+from sb3_nesm.networks import Encoder, Quick, move_towards
 
 
 class Evaluation(NamedTuple):
@@ -21,12 +20,23 @@ class Evaluation(NamedTuple):
     q: th.Tensor
     #: log π(a|s).
     log_pi: th.Tensor
-    #: The policy's entropy, and the exploring policy's distance from the prior, at some of the states.
-    entropy: th.Tensor
-    divergence: th.Tensor
+    #: An estimate of the KL cost, (1/β) log(π/π0), of a step that follows the policy.
+    cost: th.Tensor
 
 
-class Head(nn.Module, ABC):
+class Spread(NamedTuple):
+    """How soft the policies are, on average over some states."""
+
+    #: The policy's entropy, in nats.
+    entropy: float
+    #: For discrete actions, the share of the base prior's entropy that the exploring policy has given up.
+    #: For a Box, the policy's KL from the base prior, for each dimension.
+    divergence: float
+    #: The base prior's entropy, as a share of the uniform policy's.
+    prior_softness: float = 1.0
+
+
+class Head(Quick, ABC):
     """
     One copy of the eigenvector network.
 
@@ -45,6 +55,13 @@ class Head(nn.Module, ABC):
         """Everything that a lagged copy must follow: weights, normalisers and batch-norm statistics."""
         return [*self.parameters(), *(buffer for buffer in self.buffers() if buffer.is_floating_point())]
 
+    def freeze_as(self, source: "Head") -> "Head":
+        """Become a copy of a network that is never trained, and that a state dict holds as one vector."""
+        move_towards(self.tensors(), source.tensors(), 1)
+        self.register_state_dict_post_hook(_pack)
+        self.register_load_state_dict_pre_hook(_unpack)
+        return self.requires_grad_(False)
+
     @abstractmethod
     def value(self, obs: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
         """V(s)."""
@@ -52,6 +69,10 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def evaluate(self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates) -> Evaluation:
         """Everything that the targets need."""
+
+    @abstractmethod
+    def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
+        """What steers the temperatures."""
 
     @abstractmethod
     def fit_inputs(
@@ -70,3 +91,21 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def log_u(self, obs: Any, actions: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
         """βQ, for the given actions or else for all."""
+
+
+# Saving and loading cost the same for each tensor, however small, and a policy has three frozen copies.
+def _float_entries(head: Head, prefix: str) -> dict[str, th.Tensor]:
+    named = (*head.named_parameters(prefix[:-1]), *head.named_buffers(prefix[:-1]))
+    return {name: tensor for name, tensor in named if tensor.dtype == th.float32}
+
+
+def _pack(head: Head, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    names = [name for name in _float_entries(head, prefix) if name in state]
+    state[prefix + "packed"] = th.cat([state.pop(name).ravel() for name in names])
+
+
+def _unpack(head: Head, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if prefix + "packed" in state:
+        entries = _float_entries(head, prefix)
+        pieces = state.pop(prefix + "packed").split([tensor.numel() for tensor in entries.values()])
+        state.update({name: piece.view_as(entries[name]) for name, piece in zip(entries, pieces, strict=True)})

@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_nesm.equations import gaussian_log_density, squash_log_density
 from sb3_nesm.estimates import Estimates
-from sb3_nesm.heads.base import Evaluation, Head
+from sb3_nesm.heads.base import Evaluation, Head, Spread
 from sb3_nesm.networks import MLP, Encoder
 
 # The standard deviation, before the squash, that is closest to uniform after it. The actor starts there.
@@ -16,8 +16,8 @@ UNIFORM_LOG_STD = math.log(0.87)
 MIN_LOG_STD, MAX_LOG_STD = -9.0, 1.5
 # Actions are kept this far inside the box, where tanh can be inverted.
 EDGE = 1 - 1e-6
+# Values are several times a typical reward, and this gain lets the critic reach them sooner.
 OUTPUT_GAIN = 3.0
-ACTION_GAIN = 1.0
 
 #: The mean and the log of the standard deviation, before the squash.
 Gaussian = tuple[th.Tensor, th.Tensor]
@@ -28,12 +28,12 @@ def unsquash(actions: th.Tensor) -> th.Tensor:
     return actions.clamp(-EDGE, EDGE).atanh()
 
 
-def prior_log_density(x: th.Tensor, prior: Any) -> th.Tensor:
-    """log π0 before the squash. ``None`` is uniform over the box, which makes θ independent of the actions' units."""
-    if not prior:
-        return squash_log_density(x)
-    mean, log_std = prior
-    return gaussian_log_density((x - mean) * (-log_std).exp(), log_std)
+def _draw(policy: Gaussian, prior: Any, noise: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """An action, and log(π/π0) there. No prior means uniform over the box, so that θ is free of the actions' units."""
+    mean, log_std = policy
+    x = th.addcmul(mean, log_std.exp(), noise)
+    log_prior = gaussian_log_density((x - prior[0]) * (-prior[1]).exp(), prior[1]) if prior else squash_log_density(x)
+    return x.tanh(), gaussian_log_density(noise, log_std) - log_prior
 
 
 class BoxHead(Head):
@@ -73,7 +73,7 @@ class BoxHead(Head):
         return mean, (log_std + UNIFORM_LOG_STD).clamp(MIN_LOG_STD, MAX_LOG_STD)
 
     def _outputs(self, features: th.Tensor, actions: th.Tensor, frozen: bool = False) -> th.Tensor:
-        x = th.cat([features, actions * ACTION_GAIN], dim=1)
+        x = th.cat([features, actions], dim=1)
         outputs = [critic.forward(x, frozen) for critic in self.critics]
         return OUTPUT_GAIN * (outputs[0] if len(outputs) == 1 else th.cat(outputs, dim=1))
 
@@ -83,12 +83,11 @@ class BoxHead(Head):
 
     def _sample_value(
         self, features: th.Tensor, policy: Gaussian, prior: Any, noise: th.Tensor, sharpness: th.Tensor | float
-    ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """Q(s,a) − (1/β) log(π/π0) at one draw from the policy; then that draw, and log π there."""
-        mean, log_std = policy
-        x = th.addcmul(mean, log_std.exp(), noise)
-        log_pi = gaussian_log_density(noise, log_std)
-        return self._q(features, x.tanh(), frozen=True) - (log_pi - prior_log_density(x, prior)) / sharpness, x, log_pi
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """Q(s,a) − (1/β) log(π/π0) at one draw from the policy, and that KL cost."""
+        actions, log_ratio = _draw(policy, prior, noise)
+        cost = log_ratio / sharpness
+        return self._q(features, actions, frozen=True) - cost, cost
 
     def _prior(self, obs: Any, base: Any, swapped: Any, estimates: Estimates) -> Any:
         """π0: the base, or PPI's frozen actor mixed with a fading share of the base's precision."""
@@ -109,13 +108,16 @@ class BoxHead(Head):
         features = self.features(obs)
         mean, log_std = policy = self.gaussian(features, base)
         prior = self._prior(obs, base, swapped, estimates)
-        value, x, log_pi = self._sample_value(features, policy, prior, th.randn_like(mean), estimates.sharpness)
-        from_uniform = log_pi - squash_log_density(x)
-        from_base = log_pi - prior_log_density(x, base) if base else from_uniform
+        value, cost = self._sample_value(features, policy, prior, th.randn_like(mean), estimates.sharpness)
         q = self._q(features, actions)
-        log_pi_taken = gaussian_log_density((unsquash(actions) - mean) * (-log_std).exp(), log_std)
-        entropy = self.action_dim * math.log(2) - from_uniform
-        return Evaluation(value, q, q, log_pi_taken, entropy, from_base / self.action_dim)
+        log_pi = gaussian_log_density((unsquash(actions) - mean) * (-log_std).exp(), log_std)
+        return Evaluation(value, q, q, log_pi, cost)
+
+    def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
+        policy = self.gaussian(self.features(obs), base)
+        noise = th.randn_like(policy[0])
+        from_uniform, from_base = (_draw(policy, prior, noise)[1].mean().item() for prior in (None, base))
+        return Spread(self.action_dim * math.log(2) - from_uniform, from_base / self.action_dim)
 
     def fit_inputs(
         self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates

@@ -8,13 +8,11 @@ from torch import nn
 
 from sb3_nesm.equations import log_posterior, soft_value
 from sb3_nesm.estimates import Estimates
-from sb3_nesm.heads.base import Evaluation, Head
+from sb3_nesm.heads.base import Evaluation, Head, Spread
 from sb3_nesm.networks import MLP, Encoder
 
 # An output shared by all actions, with this gain, follows V while the others are left the small differences.
 SHARED_GAIN = 3.0
-# Entropies only steer a temperature and fill the log, so a few states are enough.
-ENTROPY_SAMPLE = 256
 
 
 class DiscreteHead(Head):
@@ -43,9 +41,9 @@ class DiscreteHead(Head):
         self.shared_gain = SHARED_GAIN if dueling else 0.0
         self.mlp = MLP([encoder.features_dim, *net_arch, n_actions + 1], activation_fn, layer_norm, encoder.lookup)
 
-    def preferences(self, obs: Any) -> th.Tensor:
-        """The outputs, less the part that all actions share."""
-        return self.mlp.forward(self.features(obs))[:, :-1]
+    def preferences(self, obs: Any, ranking: bool = False) -> th.Tensor:
+        """The outputs, less the part that all actions share. With ``ranking``, only their order is right."""
+        return self.mlp.forward(self.features(obs), False, ranking).narrow(1, 0, self.n_actions)
 
     def outputs(self, obs: Any) -> th.Tensor:
         """One output for each action."""
@@ -75,17 +73,22 @@ class DiscreteHead(Head):
             swapped_outputs = outputs if swapped is self else swapped.outputs(obs)
             q = output - self.swapped_in(swapped_outputs, base, estimates).gather(1, actions)[:, 0]
         log_pi = estimates.sharpness * (output - value) + (log_base if base is None else base.gather(1, actions)[:, 0])
-        return Evaluation(value, output, q, log_pi, *self._spread(outputs, base, estimates))
+        return Evaluation(value, output, q, log_pi, q - value)
 
-    def _spread(self, outputs: th.Tensor, base: Any, estimates: Estimates) -> tuple[th.Tensor, th.Tensor]:
-        """The policy's entropy, and the exploring policy's KL from the base as a share of log(allowed actions)."""
-        outputs, base = outputs[:ENTROPY_SAMPLE], None if base is None else base[:ENTROPY_SAMPLE]
-        log_base = self.log_base(base)
-        entropy = th.special.entr(log_posterior(outputs, log_base, estimates.sharpness).exp()).sum(-1)
-        log_mu = log_posterior(outputs, log_base, estimates.behaviour_sharpness)
-        kl = (log_mu.exp() * (log_mu - log_base)).nansum(-1)
-        most = math.log(self.n_actions) if base is None else base.isfinite().sum(-1).log().mean()
-        return entropy, kl / (most + 1e-9)
+    def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
+        outputs, log_base = self.outputs(obs), self.log_base(base)
+
+        def entropy(sharpness: float) -> float:
+            logits = sharpness * outputs + log_base
+            return th.special.entr((logits - logits.logsumexp(-1, keepdim=True)).exp()).sum().item() / len(outputs)
+
+        most = math.log(self.n_actions) if base is None else base.isfinite().sum(-1).log().mean().item()
+        of_base = most if base is None else entropy(0.0)
+        if of_base < 1e-6:  # there is no choice to make
+            return Spread(0.0, 0.5, 1.0)
+        return Spread(
+            entropy(estimates.sharpness), 1 - entropy(estimates.behaviour_sharpness) / of_base, of_base / most
+        )
 
     def fit_inputs(
         self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates
@@ -100,7 +103,7 @@ class DiscreteHead(Head):
 
     def act(self, obs: Any, base: Any, sharpness: float, deterministic: bool) -> th.Tensor:
         if deterministic and base is None:
-            return self.preferences(obs).argmax(1)
+            return self.preferences(obs, ranking=True).argmax(1)
         log_pi = log_posterior(self.preferences(obs), self.log_base(base), sharpness)
         return log_pi.argmax(1) if deterministic else log_pi.exp().multinomial(1)[:, 0]
 

@@ -21,10 +21,11 @@ from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_nesm import EVAL
+from sb3_nesm.evaluation import uses_masks
 from sb3_nesm.zoo.algos import OUR_ALGOS
 from sb3_nesm.zoo.errors import InputError
 from sb3_nesm.zoo.experiment import capped_env_kwargs
-from sb3_nesm.zoo.tasks import evaluate_episodes, uses_masks
+from sb3_nesm.zoo.tasks import evaluate_episodes
 
 _TRAIN_FOLDER = "logs"
 

@@ -1,6 +1,5 @@
 """What the commands need to know about an environment to score an agent on it in finite time."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,8 @@ from rl_zoo3.utils import get_wrapper_class
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_nesm.evaluation import uses_masks
 
 _ENDLESS_CAP = 1_000
 _EPISODE_CAP = 2_000
@@ -79,15 +80,6 @@ def _random_action(env: gym.Env) -> Any:
         may_be_0, may_be_1 = mask.reshape(-1, 2).T
         return space.sample((may_be_1 * (1 + may_be_0)).reshape(space.shape))
     return space.sample(mask)
-
-
-def uses_masks(model: Any, env: VecEnv) -> bool:
-    """Whether the environment has action masks and the algorithm takes them.
-
-    :param model: a model, or its class
-    :param env: the environments that it will act in
-    """
-    return "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
 
 
 def evaluate_episodes(model: Any, env: VecEnv, **kwargs: Any) -> Any:

@@ -1,0 +1,69 @@
+"""
+What speeds up the first steps of learning and would bias the answer if it stayed.
+
+Each is a term added to the residual. All fade to exactly zero with the model's age, and never return.
+"""
+
+import numpy as np
+import torch as th
+
+from sb3_nesm.actions import JointActions
+from sb3_nesm.buffers import Windows
+from sb3_nesm.estimates import Estimates
+from sb3_nesm.replay import Replay
+from sb3_nesm.targets import Steps
+
+FADE_STEPS = 30_000
+# The share of the rewards' variance that the actions may leave unexplained, for curiosity to go on.
+UNEXPLAINED = 1e-4
+# Once a reward has depended on the state, curiosity shrinks by this factor each round, and soon stops.
+CURIOSITY_DECAY, LEAST_CURIOSITY = 0.8, 0.01
+
+
+def strength(estimates: Estimates) -> float:
+    """From 1 at birth to exactly 0."""
+    return max(0.0, 1 - estimates.age / FADE_STEPS)
+
+
+def damping_term(steps: Steps) -> th.Tensor:
+    """Pulls V(s') to the mean V. As a discount does, it keeps errors from travelling far."""
+    return th.where(steps.terminated, 0.0, steps.evaluation.value.mean() - steps.v_next)
+
+
+def delay_refund(steps: Steps, duration: th.Tensor, estimates: Estimates) -> th.Tensor:
+    """Prices the reset delay at the rate really earned. An early θ is too hopeful, which makes stalling look good."""
+    earned = steps.reward.sum() / duration.sum().clamp(min=1e-30)
+    return (duration - steps.duration) * ((estimates.theta - earned) / estimates.scale)
+
+
+def novelty(replay: Replay) -> th.Tensor:
+    """Each observation's distance from the mean in standard deviations, less the average, so that θ is left alone."""
+    encoder = replay.policy.lagged.encoder
+    distance = th.cat([encoder.squared_distance(chunk.obs) for _, chunk in replay.chunks()]).sqrt()
+    return (distance - distance.mean()).view(replay.shape)
+
+
+def update_curiosity(estimates: Estimates, windows: Windows, joint: JointActions | None) -> None:
+    """
+    Stay curious until a reward or an ending says something about the state.
+
+    Until then every state is worth the same and there is nothing to learn. Paying for novelty meanwhile takes the
+    learner to the far parts of the task, where a sparse reward may be.
+    """
+    if estimates.curious == 1 and not windows.terminated.any() and reward_ignores_state(windows, joint):
+        return
+    estimates.curious *= CURIOSITY_DECAY if estimates.updates and estimates.curious > LEAST_CURIOSITY else 0.0
+
+
+def reward_ignores_state(windows: Windows, joint: JointActions | None) -> bool:
+    """Whether the rewards are a function of the action alone: any function if discrete, and a plain cost for a Box."""
+    rewards = windows.rewards.ravel().astype(np.float64)
+    rewards -= rewards.mean()
+    if joint is None:
+        actions = windows.actions
+        terms = np.hstack([np.ones((len(actions), 1)), actions, np.abs(actions), actions**2])
+        explained = terms @ np.linalg.lstsq(terms, rewards, rcond=None)[0]
+    else:
+        index = joint.index(windows.actions)
+        explained = (np.bincount(index, rewards) / np.bincount(index).clip(min=1))[index]
+    return bool(np.square(rewards - explained).sum() <= UNEXPLAINED * np.square(rewards).sum())

@@ -1,0 +1,112 @@
+"""Small environments whose best behaviour is plain to see."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Matching(gym.Env):
+    """Each step shows one of ``n`` cues, and pays 1 for the action that matches it. It never ends."""
+
+    def __init__(self, n=3, observation_space=None, show=None, action_space=None, answer=None):
+        self.n = n
+        self.observation_space = observation_space or spaces.Discrete(n)
+        self.action_space = action_space or spaces.Discrete(n)
+        self.show, self.answer = show or (lambda cue: cue), answer or (lambda cue: cue)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._next(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        reward = float(np.array_equal(action, self.answer(self.cue)))
+        return self._next(), reward, False, False, {}
+
+    def _next(self):
+        self.cue = int(self.np_random.integers(self.n))
+        return self.show(self.cue)
+
+    def solved_by(self, model, normalize=lambda obs: obs):
+        actions = (model.predict(normalize(self.show(cue)), deterministic=True)[0] for cue in range(self.n))
+        return all(np.array_equal(action, self.answer(cue)) for cue, action in enumerate(actions))
+
+
+def vector_matching(offset=0.0, gain=1.0):
+    space = spaces.Box(-np.inf, np.inf, (3,))
+    return Matching(3, space, lambda cue: (offset + gain * np.eye(3)[cue]).astype(np.float32))
+
+
+def image(cue):
+    pixels = np.zeros((36, 36, 1), dtype=np.uint8)
+    pixels[12 * cue : 12 * cue + 12] = 255
+    return pixels
+
+
+def image_matching():
+    return Matching(3, spaces.Box(0, 255, (36, 36, 1), np.uint8), image)
+
+
+def dict_matching():
+    space = spaces.Dict(level=spaces.Box(0, 2000, (1,)), flag=spaces.Discrete(2))
+    return Matching(4, space, lambda cue: {"level": np.float32([1000 * (cue // 2)]), "flag": cue % 2})
+
+
+class Masked(gym.Env):
+    """Action 2 pays most, then 1, then 0. Action 2 is forbidden in state 1, and taking it there is an error."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = 0
+        return 0, {}
+
+    def action_masks(self):
+        return np.array([True, True, self.state == 0])
+
+    def step(self, action):
+        assert self.action_masks()[action], "a forbidden action was taken"
+        self.state = 1 - self.state
+        return self.state, float(action), False, False, {}
+
+
+class Quadratic(gym.Env):
+    """One state, and a reward of −(a/unit − 0.2)² for an action in [−unit, unit]."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, unit=1.0):
+        self.unit, self.action_space = unit, spaces.Box(-unit, unit, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), -float((action[0] / self.unit - 0.2) ** 2), False, False, {}
+
+
+class Tamper(gym.Wrapper):
+    """Passes step number ``at`` through ``change``."""
+
+    def __init__(self, env, at, change):
+        super().__init__(env)
+        self.at, self.change, self.steps = at, change, 0
+
+    def step(self, action):
+        self.steps += 1
+        result = self.env.step(action)
+        return self.change(*result) if self.steps == self.at else result
+
+
+def collect(env, n, seed=0, choose=None):
+    """A log of ``n`` steps under a random policy, as the columns that ``add_transitions`` takes."""
+    env.action_space.seed(seed)
+    obs, rows = env.reset(seed=seed)[0], []
+    for _ in range(n):
+        action = env.action_space.sample() if choose is None else choose(obs)
+        after, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, after, terminated, truncated))
+        obs = env.reset()[0] if terminated or truncated else after
+    return [np.array(column) for column in zip(*rows, strict=True)]

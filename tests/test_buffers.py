@@ -1,0 +1,74 @@
+"""Sampled windows against a plain list of what the environments did."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_nesm import EVAL
+
+
+class Numbered(gym.Env):
+    """Every observation is a new number. Episodes terminate or are truncated at random."""
+
+    observation_space, action_space = spaces.Box(0, np.inf, (1,)), spaces.Discrete(3)
+
+    def __init__(self, first, log):
+        self.number, self.log = first, log
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.number += 1
+        return np.float32([self.number]), {}
+
+    def step(self, action):
+        luck, reward = self.np_random.random(), float(self.np_random.integers(100))
+        terminated, truncated = luck < 0.08, 0.06 < luck < 0.16
+        self.log[self.number] = (action, reward, terminated, truncated, 1 + luck)
+        self.number += 1
+        return np.float32([self.number]), reward, terminated, truncated, {"duration": 1 + luck}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    n_envs=st.integers(1, 3),
+    rows=st.integers(2, 60),
+    optimize=st.booleans(),
+    length=st.integers(1, 12),
+    calls=st.lists(st.tuples(st.integers(1, 40), st.booleans(), st.booleans()), min_size=1, max_size=5),
+)
+def test_windows_are_what_happened(n_envs, rows, optimize, length, calls):
+    log, stored = {}, []
+    env = DummyVecEnv([lambda i=i: Numbered(10_000 * i, log) for i in range(n_envs)])
+    arguments = {"buffer_size": rows * n_envs, "optimize_memory_usage": optimize, "train_freq": 1, "gradient_steps": 0}
+    model = EVAL("MlpPolicy", env, seed=0, **arguments)
+    for steps, reset, stopped in calls:
+        taken = []
+
+        def callback(local, _, taken=taken, limit=steps, stopped=stopped):
+            if stopped and len(taken) == limit:
+                return False
+            taken.append(local["self"]._last_obs[:, 0].tolist())
+            return True
+
+        model.learn((steps + stopped) * n_envs, callback=callback, reset_num_timesteps=reset)
+        stored += taken
+    kept = {number for row in (stored[1 - rows :] if len(stored) >= rows else stored) for number in row}
+
+    windows = model.replay_buffer.sample_windows(3000, length, np.random.default_rng(0))
+    numbers = windows.observations(slice(None)).reshape(length, -1)
+    after = np.roll(numbers, -1, axis=0)
+    after.ravel()[windows.cuts] = windows.cut_observations[:, 0]
+    actions, rewards, terminated, truncated, durations = np.moveaxis([[log[n] for n in row] for row in numbers], -1, 0)
+
+    assert set(numbers.ravel()) == kept
+    assert np.array_equal(windows.actions.reshape(length, -1), actions) and np.array_equal(windows.rewards, rewards)
+    assert np.array_equal(windows.terminated, terminated) and np.allclose(windows.durations, durations)
+    assert np.array_equal(after[terminated == 0], numbers[terminated == 0] + 1)
+    follows = np.isin(numbers + 1, list(kept)) & (terminated + truncated == 0)
+    assert np.array_equal(windows.continues[:-1], follows[:-1]) and not windows.continues[-1].any()
+
+    samples = model.replay_buffer.sample(200)
+    assert (samples.next_observations == samples.observations + 1).all()

@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch as th
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sb3_nesm import equations as eq
+
+
+def test_soft_value_and_posterior_by_hand():
+    q, log_prior = th.tensor([0.0, math.log(3) / 2]), th.tensor([0.5, 0.5]).log()
+    assert eq.soft_value(q, log_prior, 2.0).item() == pytest.approx(math.log(2) / 2)
+    assert eq.log_posterior(q, log_prior, 2.0).exp().tolist() == pytest.approx([0.25, 0.75])
+
+
+def test_a_zero_in_the_prior_removes_an_action():
+    assert eq.soft_value(th.tensor([1.0, 99.0]), th.tensor([1.0, 0.0]).log(), 1000.0).item() == pytest.approx(1.0)
+
+
+def test_terminal_value_by_hand():
+    starts = th.tensor([0.0, math.log(3)])
+    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=0).item() == pytest.approx(math.log(3) / 2 + 3)
+    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=1).item() == pytest.approx(math.log(2) + 3)
+
+
+def test_the_rate_correction_lands_on_the_papers_estimate():
+    th.manual_seed(0)
+    beta, theta, (r, v_next, q), one = 2.0, 0.3, th.randn(3, 50), th.ones(50)
+    paper = ((beta * r).exp() * (beta * v_next).exp() / (beta * q).exp()).mean().log() / beta
+    assert theta + eq.rate_correction(eq.residual(r, one, theta, v_next, q), one, beta).item() == pytest.approx(
+        paper.item(), abs=1e-5
+    )
+
+
+def test_the_rate_correction_is_per_unit_of_time():
+    assert eq.rate_correction(th.tensor([1.0, 5.0]), th.tensor([1.0, 2.0]), 0).item() == 2
+
+
+def test_traces_by_hand():
+    carry = eq.trace_coefficient(th.tensor([0.25, 0.9, 0.5]).log(), th.tensor([0.5, 0.3, math.inf]).log())
+    assert carry.tolist() == pytest.approx([0.5, 1, 0], abs=1e-9)
+    total = eq.traced_residual(th.tensor([[1.0], [2.0], [4.0], [8.0]]), th.cat([carry, th.ones(1)])[:, None])
+    assert total.ravel().tolist() == pytest.approx([4, 6, 4, 8])
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.floats(-3, 3), min_size=1, max_size=20), st.floats(0.01, 300), st.sampled_from([-1, 1]))
+def test_the_risk_loss_is_least_at_the_risk_mean_and_never_overflows(targets, size, sign):
+    target, tilt = th.tensor(targets, dtype=th.float64), th.tensor(sign * size, dtype=th.float64)
+
+    def slope(at):
+        q = th.tensor(float(at), dtype=th.float64, requires_grad=True)
+        return th.autograd.grad(eq.risk_loss(q.expand(len(target)), target, tilt), q)[0].item()
+
+    best = eq.risk_mean(target, tilt.item())
+    assert slope(best) == pytest.approx(0, abs=1e-6)
+    assert -math.inf < slope(best - 50) < 0 < slope(best + 50) < math.inf
+
+
+def test_the_risk_loss_tends_to_the_squared_loss():
+    q, target = th.tensor([0.0, 1.0]), th.tensor([2.0, 0.0])
+    assert eq.risk_loss(q, target, th.tensor(1e-5)).item() == pytest.approx(eq.squared_loss(q, target).item(), rel=1e-3)
+
+
+def test_the_loss_on_u_by_hand():
+    loss = eq.u_loss(th.tensor([math.log(2)]) / 2, th.tensor([math.log(5)]) / 2, th.tensor(2.0))
+    assert loss.item() == pytest.approx(4.5)
+
+
+def test_the_densities_integrate_to_one():
+    x = th.linspace(-15, 15, 30001, dtype=th.float64)[:, None]
+    log_std = th.full_like(x, 0.5)
+    for log_density in eq.squash_log_density(x), eq.gaussian_log_density(x / log_std.exp(), log_std):
+        assert th.trapezoid(log_density.exp(), x[:, 0]).item() == pytest.approx(1)

@@ -1,0 +1,57 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from tasks import Matching, dict_matching
+
+from sb3_nesm import EVAL, export_onnx
+
+RNG = np.random.default_rng(0)
+
+
+def run(model, tmp_path, inputs):
+    export_onnx(model, tmp_path / "policy.onnx", action_masks="action_masks" in inputs)
+    return onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], inputs)[0]
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda: [0.3, 0.7],
+        lambda: th.nn.Sequential(th.nn.Linear(4, 2), th.nn.Softmax(-1)),
+        lambda: PPO("MlpPolicy", "CartPole-v1"),
+    ],
+)
+def test_with_a_prior_and_vec_normalize(prior, tmp_path):
+    env = VecNormalize(make_vec_env("CartPole-v1"))
+    model = EVAL("MlpPolicy", env, prior=prior(), beta=3, seed=0).learn(600)
+    obs = RNG.normal(0, 0.3, (1000, 4)).astype(np.float32)
+    actions = model.predict(env.normalize_obs(obs), deterministic=True)[0]
+    assert np.array_equal(run(model, tmp_path, {"observation": obs}), actions) and len(set(actions)) == 2
+
+
+def test_box_actions(tmp_path):
+    model = EVAL("MlpPolicy", "Pendulum-v1", seed=0).learn(400)
+    obs = RNG.normal(size=(1000, 3)).astype(np.float32)
+    assert run(model, tmp_path, {"observation": obs}) == pytest.approx(
+        model.predict(obs, deterministic=True)[0], abs=1e-4
+    )
+
+
+def test_dict_observations_joint_actions_and_masks(tmp_path):
+    env = dict_matching()
+    env.action_space, env.answer = spaces.MultiDiscrete([2, 3]), lambda cue: [cue % 2, cue // 2]
+    model = EVAL("MultiInputPolicy", env, seed=0).learn(600)
+    obs = {"level": RNG.uniform(0, 1000, (1000, 1)).astype(np.float32), "flag": RNG.integers(2, size=1000)}
+    masks = (RNG.random((1000, 5)) < 0.6) | np.array([1, 0, 0, 0, 1], dtype=bool)
+    actions = model.predict(obs, deterministic=True, action_masks=masks)[0]
+    assert np.array_equal(run(model, tmp_path, {**obs, "action_masks": masks}), actions)
+
+
+def test_a_python_function_cannot_be_exported(tmp_path):
+    with pytest.raises(ValueError, match="torch module"):
+        export_onnx(EVAL("MlpPolicy", Matching(), prior=lambda cue: 0), tmp_path / "policy.onnx")
