@@ -203,7 +203,7 @@ class EVAL(Learner):
         :param action_masks: The allowed actions
         """
         obs, masks, batched = self.policy.read(observation, action_masks)
-        probabilities = self.policy.probabilities(obs, masks).numpy(force=True)
+        probabilities = self.policy.probabilities(obs, masks, "for this observation").numpy(force=True)
         return probabilities if batched else probabilities[0]
 
     def log_u(self, observation: Obs, action: Any = None, action_masks: np.ndarray | None = None) -> np.ndarray:

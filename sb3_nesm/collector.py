@@ -19,7 +19,7 @@ from sb3_nesm.buffers import Annotations, DictWindowBuffer, WindowBuffer
 from sb3_nesm.exploration import BoxExplorer, DiscreteExplorer
 from sb3_nesm.files import atomic_write
 from sb3_nesm.guards import check_durations, check_finite
-from sb3_nesm.observations import map_obs
+from sb3_nesm.observations import map_obs, to_tensor
 from sb3_nesm.persistence import check_buffer
 from sb3_nesm.policies import EVALPolicy
 from sb3_nesm.priors import FunctionSource
@@ -57,6 +57,7 @@ class Collector(OffPolicyAlgorithm):
         super()._setup_model()
         self.n_steps, self.replay_buffer_class, self.policy_kwargs = given
         self._setup_exploration()
+        self._restart_log()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators, and the one that explores and samples windows."""
@@ -74,8 +75,8 @@ class Collector(OffPolicyAlgorithm):
         )
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["_rng", "_explorer", "_masks", "_masked", "_follows", "_log_mu", "_where"]
-        return [*super()._excluded_save_params(), *transient, "_logged_at", "_reward_sum", "_time_sum"]
+        transient = ["_rng", "_explorer", "_masks", "_base", "_masked", "_follows", "_log_mu", "_where"]
+        return [*super()._excluded_save_params(), *transient, "_unlogged_steps", "_reward_sum", "_time_sum"]
 
     def _setup_learn(
         self,
@@ -106,16 +107,16 @@ class Collector(OffPolicyAlgorithm):
         self._masked = self.policy.joint is not None and self.env.has_attr("action_masks")
         self._masks = self._read_masks(where)
         check_finite(self._last_obs, "observation", where)
+        self._base = self._read_base(self._last_obs, self._masks, where)
         if restarts:
             self._follows = False
             self._note_starts(np.arange(self.n_envs))
         self._step_lost = False
-        self._restart_log()
         return result
 
     def _collect(self, callback: BaseCallback, log_interval: int | None) -> RolloutReturn:
         """One of SB3's rollouts. The log is also written when no episode has ended for long."""
-        if log_interval and self.num_timesteps - self._logged_at >= log_interval * STEPS_PER_LOG * self.n_envs:
+        if log_interval and self._unlogged_steps >= log_interval * STEPS_PER_LOG * self.n_envs:
             self.dump_logs()
         env, train_freq = cast(VecEnv, self.env), cast(TrainFreq, self.train_freq)
         return self.collect_rollouts(env, callback, train_freq, self.replay_buffer, self.action_noise, 0, log_interval)
@@ -133,7 +134,7 @@ class Collector(OffPolicyAlgorithm):
         """An untrained network's outputs are zero, so the warm-up samples from the prior."""
         self._step_lost, self._where = True, f"at step {self.num_timesteps + n_envs}"
         with th.inference_mode():
-            actions, stored, self._log_mu = self._explorer.act(self._last_obs, self._masks, self._where, action_noise)
+            actions, stored, self._log_mu = self._explorer.act(self._last_obs, self._base, action_noise)
         return actions, stored
 
     def _store_transition(
@@ -150,13 +151,17 @@ class Collector(OffPolicyAlgorithm):
         check_finite(raw_reward, "reward", where)
         check_finite(new_obs if normalizer is None else normalizer.get_original_obs(), "observation", where)
         ended = dones.nonzero()[0].tolist()
-        for i in ended:
-            check_finite(map_obs(np.asarray, infos[i].get("terminal_observation", 0)), "observation", where)
+        for info in (infos[i] for i in ended if "terminal_observation" in infos[i]):
+            last = map_obs(lambda part: np.array(part)[None], info["terminal_observation"])
+            check_finite(last, "observation", where)
+            if info.get("TimeLimit.truncated"):  # it will be bootstrapped from
+                self._read_base(last, None, where)
         durations: Any = 1.0
         if timed := any("duration" in info for info in infos):
             durations = check_durations([info.get("duration", 1.0) for info in infos], where)
 
         masks = next_masks = self._read_masks(where)
+        base = self._read_base(new_obs, masks, where)
         if masks is not None and ended:
             # These environments have already reset, so their masks are not those of their last observations.
             next_masks = masks & ~dones[:, None]
@@ -168,10 +173,11 @@ class Collector(OffPolicyAlgorithm):
                 "leave `replay_buffer_class` out, or derive it from sb3_nesm.buffers.WindowBuffer."
             )
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        self._masks, self._follows, self._step_lost = masks, True, False
+        self._masks, self._base, self._follows, self._step_lost = masks, base, True, False
         if ended:
             self._note_starts(ended)
         self.policy.estimates.age += len(infos)
+        self._unlogged_steps += len(infos)
         self._reward_sum += sum(raw_reward.tolist())
         self._time_sum += float(durations.sum()) if timed else len(infos)
 
@@ -180,12 +186,18 @@ class Collector(OffPolicyAlgorithm):
             return None
         return self.policy.joint.check_masks(self.env.env_method("action_masks"), self.n_envs, where)  # type: ignore[union-attr]
 
+    def _read_base(self, obs: Any, masks: np.ndarray | None, where: str) -> Any:
+        """The checked prior, with any masks, that the next actions will be drawn against."""
+        if masks is None and self.prior is None:
+            return None
+        return self.policy.base(to_tensor(obs, self.policy.device), masks, where)
+
     def _note_starts(self, envs: Any) -> None:
         obs = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
         self._starts.add(obs, self._masks, envs)  # type: ignore[arg-type]
 
     def _restart_log(self) -> None:
-        self._logged_at, self._reward_sum, self._time_sum = self.num_timesteps, 0.0, 0.0
+        self._unlogged_steps, self._reward_sum, self._time_sum = 0, 0.0, 0.0
 
     def dump_logs(self) -> None:
         """Write the log, with the reward per unit of time observed since it was last written."""

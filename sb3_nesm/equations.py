@@ -54,8 +54,10 @@ def rate_correction(delta: th.Tensor, duration: th.Tensor, tilt: float) -> th.Te
     With κ = 1 and unit durations it lands on the paper's estimate, exp(βθ) = mean of exp(βr) χ(s') / u(s,a).
     """
     if tilt == 0:
-        return delta.sum() / duration.sum()
-    return risk_mean(delta, tilt) / ((tilt * delta).flatten().softmax(0) * duration.flatten()).sum()
+        excess, time = delta.sum(), duration.sum()
+    else:
+        excess, time = risk_mean(delta, tilt), ((tilt * delta).flatten().softmax(0) * duration.flatten()).sum()
+    return th.where(time > 0, excess / time, 0.0)
 
 
 def trace_coefficient(log_pi: th.Tensor, log_mu: th.Tensor) -> th.Tensor:

@@ -88,20 +88,17 @@ class DiscreteExplorer:
         self.counts = VisitCounts(n_actions) if optimism and VisitCounts.suits(policy.observation_space) else None
         self.envs = np.arange(n_envs)
 
-    def act(
-        self, obs: Any, masks: np.ndarray | None, where: str, action_noise: ActionNoise | None
-    ) -> tuple[Any, Any, Any]:
+    def act(self, obs: Any, base: Any, action_noise: ActionNoise | None) -> tuple[Any, Any, Any]:
         """The actions for the environments, the same for the buffer, and their log-probabilities."""
         policy = self.policy
-        tensors = to_tensor(obs, policy.device)
-        preferences = self.head.preferences(tensors).numpy(force=True)
+        preferences = self.head.preferences(to_tensor(obs, policy.device)).numpy(force=True)
         if self.counts is not None:
             counts = self.counts.rows(obs)
             # An untried action comes first, however bad it looks from other states.
             reach = 1 + np.ptp(preferences, axis=1, keepdims=True)
             preferences = preferences + self.optimism * reach * (1 + np.array(counts)) ** -2
         logits = np.multiply(preferences, policy.estimates.behaviour_sharpness, dtype=np.float64)
-        if (base := policy.base(tensors, masks, where)) is not None:
+        if base is not None:
             logits += base.numpy(force=True)
         choices = (logits + self.noise.step()).argmax(1)
         if self.counts is not None:
@@ -125,13 +122,10 @@ class BoxExplorer:
         self.policy, self.head = policy, policy.online
         self.noise = HeldNoise(lambda: rng.standard_normal(self.head.action_dim), n_envs, noise_hold, rng)
 
-    def act(
-        self, obs: Any, masks: np.ndarray | None, where: str, action_noise: ActionNoise | None
-    ) -> tuple[Any, Any, Any]:
+    def act(self, obs: Any, base: Any, action_noise: ActionNoise | None) -> tuple[Any, Any, Any]:
         """The actions for the environments, the same scaled to [−1, 1], and their log-densities before the squash."""
         policy, estimates = self.policy, self.policy.estimates
-        tensors = to_tensor(obs, policy.device)
-        gaussian = self.head.gaussian(self.head.features(tensors), policy.base(tensors, None, where))
+        gaussian = self.head.gaussian(self.head.features(to_tensor(obs, policy.device)), base)
         mean, log_std = (part.numpy(force=True) for part in gaussian)
         log_std = log_std + 0.5 * math.log(estimates.sharpness / estimates.behaviour_sharpness)
         noise = self.noise.step()

@@ -32,7 +32,7 @@ def damping_term(steps: Steps) -> th.Tensor:
 
 def delay_refund(steps: Steps, duration: th.Tensor, estimates: Estimates) -> th.Tensor:
     """Prices the reset delay at the rate really earned. An early θ is too hopeful, which makes stalling look good."""
-    earned = steps.reward.sum() / duration.sum().clamp(min=1e-30)
+    earned = steps.reward.sum() / duration.sum().clamp(min=1e-6)
     return (duration - steps.duration) * ((estimates.theta - earned) / estimates.scale)
 
 

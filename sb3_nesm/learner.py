@@ -135,7 +135,9 @@ class Learner(Collector):
         estimates = self.policy.estimates
         if self.risk or not self._due(MEASURE_EVERY, n):
             return
-        weights = on_policy_weights(steps.trace, steps.carry)
+        # Where μ is unknown the trace is cut, but π itself is a weight that min(1, π/μ) is never below.
+        trace = th.maximum(steps.trace, steps.evaluation.log_pi.exp()) if self.policy.joint else steps.trace
+        weights = on_policy_weights(trace, steps.carry)
         if self.beta == "auto":
             delta = delta + steps.evaluation.cost
         offset = estimates.scale * rate_correction(weights * steps.where_usable(delta), weights * duration, 0).item()

@@ -10,13 +10,15 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_nesm.buffers import Annotations, WindowBuffer
 from sb3_nesm.guards import check_durations, check_finite
-from sb3_nesm.observations import batch_length, leaves, map_obs, take
+from sb3_nesm.observations import batch_length, leaves, map_obs, take, to_tensor
 from sb3_nesm.policies import EVALPolicy
 from sb3_nesm.replay import MAX_START_STATES, StartStates
 
 WHERE = "in the log"
 # A log is in order if this share of its steps begin where the one before ended.
 IN_ORDER = 0.9
+# The prior is checked on this many steps at a time.
+PRIOR_ROWS = 256
 
 
 def _read(name: str, values: Any, space: spaces.Space, n: int | None) -> Any:
@@ -113,8 +115,19 @@ class Log:
         self.starts = (
             None if start_observations is None else _read("start_observations", start_observations, space, None)
         )
+        self._check_prior(policy)
         if self.terminated.any() and self.starts is None and self.follows.sum() < IN_ORDER * (~self.done[:-1]).sum():
             raise ValueError("The log has terminations and is not in order of time: pass `start_observations`.")
+
+    def _check_prior(self, policy: EVALPolicy) -> None:
+        if policy.prior is None:
+            return
+        for i in range(0, self.n, PRIOR_ROWS):
+            rows, where = slice(i, i + PRIOR_ROWS), f"in steps {i} to {min(i + PRIOR_ROWS, self.n) - 1} of the log"
+            masks = None if self.masks is None else self.masks[rows]
+            policy.base(to_tensor(take(self.obs, rows), policy.device), masks, where)
+            if (alive := ~self.terminated[rows]).any():
+                policy.base(to_tensor(take(take(self.next_obs, rows), alive), policy.device), None, where)
 
     def store(self, buffer: ReplayBuffer, starts: StartStates) -> None:
         """Add the transitions to a buffer, one stretch of the log for each environment, and note the start states."""

@@ -160,11 +160,11 @@ class EVALPolicy(BasePolicy, Quick):
             raise ValueError(f"The action mask allows only actions that the prior forbids {where}.")
         return log_base
 
-    def probabilities(self, obs: Any, masks: np.ndarray | None = None) -> th.Tensor:
-        """π(a|s) for a batch of observations, as tensors."""
+    def probabilities(self, obs: Any, masks: np.ndarray | None = None, where: str | None = None) -> th.Tensor:
+        """π(a|s). The arguments are those of ``base``."""
         if self.joint is None:
             raise ValueError("Box actions have a density and no probabilities: sample them with predict().")
-        head, base = self.averaged, self.base(obs, masks, "for this observation")
+        head, base = self.averaged, self.base(obs, masks, where)
         return log_posterior(head.preferences(obs), head.log_base(base), self.estimates.sharpness).exp()
 
     @th.no_grad()
@@ -180,9 +180,9 @@ class EVALPolicy(BasePolicy, Quick):
         # Only the online network was trained against the very prior that is subtracted.
         return self.online.log_u(obs, actions, self.base(obs, masks), self.swapped, self.estimates)
 
-    def forward(self, obs: Any, deterministic: bool = True, masks: np.ndarray | None = None) -> th.Tensor:
+    def forward(self, obs: Any, deterministic: bool = True) -> th.Tensor:
         """Joint action numbers, or Box actions scaled to [−1, 1], for a batch of observations as tensors."""
-        return self.averaged.act(obs, self.base(obs, masks), self.estimates.sharpness, deterministic)
+        return self.averaged.act(obs, self.base(obs), self.estimates.sharpness, deterministic)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         actions = self.forward(observation, deterministic)
@@ -220,7 +220,8 @@ class EVALPolicy(BasePolicy, Quick):
         :return: The environment's actions, and ``state``
         """
         obs, masks, batched = self.read(observation, action_masks)
-        actions = self.to_env(self.forward(obs, deterministic, masks).numpy(force=True))
+        base = self.base(obs, masks, "for this observation")
+        actions = self.to_env(self.averaged.act(obs, base, self.estimates.sharpness, deterministic).numpy(force=True))
         return (actions if batched else actions[0, ...]), state
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.sac.policies import SACPolicy
 from torch import nn
 
 from sb3_nesm.actions import JointActions
@@ -67,7 +68,8 @@ class ModuleSource(Source):
 
     def __init__(self, action_space: spaces.Space, module: nn.Module):
         super().__init__(action_space)
-        self.module = copy.deepcopy(module).cpu()
+        # A trained SB3 policy holds tensors from its last pass, which deepcopy refuses.
+        self.module = cloudpickle.loads(cloudpickle.dumps(module)).cpu()
 
     def forward(self, obs: Any) -> th.Tensor:
         out = self.module(map_obs(th.Tensor.float, obs))
@@ -86,15 +88,28 @@ class PolicySource(ModuleSource):
     def forward(self, obs: Any) -> th.Tensor:
         policy: Any = self.module
         if self.joint is None:
-            actions = policy._predict(obs, deterministic=True)
+            actions = self._mean_action(obs)
             return actions if policy.squash_output else self._scaled(actions)
         if hasattr(policy, "probabilities"):
             return policy.probabilities(obs)
         if isinstance(policy, ActorCriticPolicy):
-            features = policy.extract_features(obs)
-            latent = policy.mlp_extractor.forward_actor(features if policy.share_features_extractor else features[0])  # type: ignore[arg-type]
-            return self._joint_probabilities(policy.action_net(latent), self.joint.sizes)
+            return self._joint_probabilities(self._actor_output(obs), self.joint.sizes)
         return nn.functional.one_hot(policy._predict(obs, deterministic=True), self.joint.n).float()
+
+    def _mean_action(self, obs: Any) -> th.Tensor:
+        """``_predict``, but without a torch distribution where that is easy, since one cannot be exported."""
+        policy: Any = self.module
+        if isinstance(policy, SACPolicy):
+            return policy.actor.get_action_dist_params(obs)[0].tanh()
+        if isinstance(policy, ActorCriticPolicy) and not policy.squash_output:
+            return self._actor_output(obs)
+        return policy._predict(obs, deterministic=True)  # type: ignore[no-any-return]
+
+    def _actor_output(self, obs: Any) -> th.Tensor:
+        policy: Any = self.module
+        features = policy.extract_features(obs)
+        latent = policy.mlp_extractor.forward_actor(features if policy.share_features_extractor else features[0])
+        return policy.action_net(latent)  # type: ignore[no-any-return]
 
     def _joint_probabilities(self, logits: th.Tensor, sizes: list[int]) -> th.Tensor:
         if isinstance(self.action_space, spaces.MultiBinary):

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from tasks import Matching, dict_matching
@@ -35,7 +35,8 @@ def test_with_a_prior_and_vec_normalize(prior, tmp_path):
 
 
 def test_box_actions(tmp_path):
-    model = EVAL("MlpPolicy", "Pendulum-v1", seed=0).learn(400)
+    teacher = SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0).learn(105)
+    model = EVAL("MlpPolicy", "Pendulum-v1", prior=teacher, seed=0).learn(400)
     obs = RNG.normal(size=(1000, 3)).astype(np.float32)
     assert run(model, tmp_path, {"observation": obs}) == pytest.approx(
         model.predict(obs, deterministic=True)[0], abs=1e-4

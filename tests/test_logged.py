@@ -12,7 +12,7 @@ def test_access_control_from_a_log_alone():
     model = EVAL("MlpPolicy", env, seed=0)
     model.add_transitions(*collect(env, 50_000))
     model.train(20_000)
-    assert model.num_timesteps == 0
+    assert model.num_timesteps == 0 and model.theta == pytest.approx(exact.optimal_rate(env), rel=0.03)
     assert exact.policy_rate(env, model) >= 0.99 * exact.optimal_rate(env)
 
 

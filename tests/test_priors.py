@@ -58,9 +58,8 @@ def test_a_controller_is_followed_at_first_and_then_improved_on():
 @pytest.mark.parametrize("peer", [DQN, PPO, EVAL])
 def test_a_trained_model_as_the_prior(peer, tmp_path):
     env, obs = vector_matching(), np.eye(3, dtype=np.float32)
-    teacher = peer("MlpPolicy", env, seed=0)
-    if peer is EVAL:
-        teacher.learn(300)
+    teacher = peer("MlpPolicy", env, seed=0, **({"n_steps": 64, "n_epochs": 1} if peer is PPO else {}))
+    teacher.learn(300)
     greedy = teacher.predict(obs, deterministic=True)[0]
     model = EVAL("MlpPolicy", env, prior=teacher, beta=1e-3, seed=0).learn(300)
     model.save(tmp_path / "model")
@@ -80,11 +79,13 @@ def test_a_bad_vector_fails_at_construction(prior):
 
 @pytest.mark.parametrize("answer", [[0.2, 0.2, 0.2], 7, [0.5, 0.5]])
 def test_a_bad_function_names_the_step(answer, tmp_path):
-    model = EVAL("MlpPolicy", Matching(), prior=lambda cue: answer if cue == 2 else 0, seed=0)
+    model = EVAL("MlpPolicy", Matching(), prior=lambda cue: answer if cue == 2 else 0, seed=1)
     with pytest.raises(ValueError, match=r"prior .*at step \d+"):
         model.learn(300)
+    with pytest.raises(ValueError, match=r"prior .*of the log"):
+        model.add_transitions([0], [0], [0.0], [2])
     stored = model.replay_buffer
-    assert 2 not in stored.observations[: stored.pos] and 2 not in stored.next_observations[: stored.pos]
+    assert stored.pos and 2 not in stored.observations[: stored.pos] and 2 not in stored.next_observations[: stored.pos]
     model.save(tmp_path / "model")
 
 
@@ -121,5 +122,5 @@ def test_masks_of_several_dimensions_follow_sb3_contrib():
 
 
 def test_a_mask_that_leaves_the_prior_nothing_is_named():
-    with pytest.raises(ValueError, match="prior forbids at step"):
+    with pytest.raises(ValueError, match="prior forbids at step 1"):
         EVAL("MlpPolicy", Masked(), prior=[0, 0, 1], prior_smoothing=0).learn(10)
