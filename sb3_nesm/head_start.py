@@ -13,16 +13,17 @@ from sb3_nesm.estimates import Estimates
 from sb3_nesm.replay import Replay
 from sb3_nesm.targets import Steps
 
-FADE_STEPS = 30_000
+# A numeric β asks for an exact objective, so its head start is the shorter one.
+FADE_STEPS, EXACT_FADE_STEPS = 40_000, 20_000
 # The share of the rewards' variance that the actions may leave unexplained, for curiosity to go on.
 UNEXPLAINED = 1e-4
 # Once a reward has depended on the state, curiosity shrinks by this factor each round, and soon stops.
 CURIOSITY_DECAY, LEAST_CURIOSITY = 0.8, 0.01
 
 
-def strength(estimates: Estimates) -> float:
+def strength(estimates: Estimates, exact: bool) -> float:
     """From 1 at birth to exactly 0."""
-    return max(0.0, 1 - estimates.age / FADE_STEPS)
+    return max(0.0, 1 - (estimates.age / (EXACT_FADE_STEPS if exact else FADE_STEPS)) ** 2)
 
 
 def damping_term(steps: Steps) -> th.Tensor:

@@ -112,7 +112,7 @@ class Learner(Collector):
     def _with_head_start(self, delta: th.Tensor, duration: th.Tensor, steps: Steps, replay: Replay) -> th.Tensor:
         """δ with the early terms. A numeric β asks for an exact objective, so it gets only the damping."""
         policy, estimates = self.policy, self.policy.estimates
-        if not (strength := head_start.strength(estimates)):
+        if not (strength := head_start.strength(estimates, exact=self.beta != "auto")):
             return delta
         if self.damping:
             delta.add_(head_start.damping_term(steps), alpha=strength * self.damping)

@@ -61,7 +61,7 @@ def test_an_ending_is_a_delay_and_a_restart(delay, price):
 def test_heaven_is_chosen_over_many_short_calls_where_dqn_chooses_hell():
     model = EVAL("MlpPolicy", "HeavenAndHell-v0", seed=0)
     for _ in range(100):
-        model.learn(400)
+        model.learn(480)
     dqn = DQN("MlpPolicy", "HeavenAndHell-v0", learning_rate=3e-3, target_update_interval=100, seed=0).learn(6000)
     assert (model.predict(0, deterministic=True)[0], dqn.predict(0, deterministic=True)[0]) == (1, 0)
 
