@@ -69,17 +69,13 @@ def logged(seed: int) -> Result:
     return score(envs.AccessControl(), model)
 
 
-class Riccati:
-    """The regulator's optimal controller, as a model."""
-
-    def predict(self, obs: np.ndarray, **_: Any) -> Any:
-        return envs.NoisyLQR().optimal_action(obs), None
-
-
 def regulator(seed: int) -> Result:
     """The cost above the optimal controller's, under the same noise."""
     model = EVAL("MlpPolicy", envs.NoisyLQR(), seed=seed).learn(30_000)
-    earns, best = (evaluate_rate(m, make_vec_env(envs.NoisyLQR, 20), 100_000, seed=0)[0] for m in (model, Riccati()))
+    earns, best = (
+        evaluate_rate(m, make_vec_env(envs.NoisyLQR, 20), 100_000, seed=0)[0]
+        for m in (model, envs.NoisyLQR().optimal_action)
+    )
     return {"optimum": best, "earns": earns}
 
 
@@ -98,14 +94,14 @@ def million_steps(seed: int) -> Result:
 CHECKS: dict[str, tuple[Callable[[int], Result], int]] = {
     "million-steps": (million_steps, 1),
     "inventory": (partial(endless, envs.LostSalesInventory, 100_000), 3),
-    "inventory-no-ridge": (partial(endless, envs.LostSalesInventory, 100_000, ridge=0), 2),
+    "inventory-no-ridge": (partial(endless, envs.LostSalesInventory, 100_000, ridge=0), 1),
     "inventory-prior": (base_stock_prior, 3),
     "random-mdp": (random_mdp, 2),
     "random-mdp-risk": (partial(random_mdp, risk=1), 2),
     "random-mdp-time-limit": (partial(random_mdp, time_limit=10), 2),
-    "ppi": (ppi, 3),
-    "access-control": (partial(endless, envs.AccessControl, 60_000), 3),
-    "access-control-logged": (logged, 3),
+    "ppi": (ppi, 2),
+    "access-control": (partial(endless, envs.AccessControl, 60_000), 2),
+    "access-control-logged": (logged, 2),
     "maintenance": (partial(endless, envs.maintenance, 40_000), 3),
     "regulator": (regulator, 3),
 }

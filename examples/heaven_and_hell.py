@@ -14,7 +14,7 @@ from sb3_nesm import EVAL, exact
 CHOICES = ("hell", "heaven")
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=60_000)
+parser.add_argument("--steps", type=int, default=40_000)
 steps = parser.parse_args().steps
 
 env = gym.make("HeavenAndHell-v0")

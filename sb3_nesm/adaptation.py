@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from sb3_nesm.buffers import Windows
 from sb3_nesm.estimates import Estimates
 from sb3_nesm.heads.base import Spread
 
@@ -49,33 +50,38 @@ def overfitting_risk(estimates: Estimates, target_variance: float) -> float:
     return noise * (experience**2 if experience < 1 else 1 / experience)
 
 
-def update_scale(estimates: Estimates, rewards: np.ndarray, ended: bool, weight: float, beta: float | None) -> None:
+def update_scale(
+    estimates: Estimates, windows: Windows, reset_reward: float, weight: float, beta: float | None
+) -> None:
     """
     Follow the size of the rewards: their spread on an endless task, and their RMS once episodes end.
 
     :param estimates: Updated in place
-    :param rewards: Replayed rewards
-    :param ended: Whether a termination was among them
+    :param windows: Replayed steps
+    :param reset_reward: The reward for a termination
     :param weight: Their weight in the running moments
     :param beta: β, if it is fixed
     """
-    rewards = rewards.astype(np.float64)
-    shift = float(rewards.mean()) - estimates.reward_mean
-    variance = float(rewards.var()) + (1 - weight) * shift**2
+    rewards, durations = windows.rewards.astype(np.float64), windows.durations
+    if windows.terminated.any():
+        rewards += reset_reward * windows.terminated
+        estimates.first_ending = estimates.first_ending or estimates.age
+    estimates.duration_mean += weight * (float(durations.mean()) - estimates.duration_mean)
+    step_time, batch_mean = estimates.duration_mean or 1.0, float(rewards.mean())
+    if step_time != 1:  # what a step earns by merely lasting longer is no spread
+        rewards -= batch_mean / step_time * durations
+    shift = batch_mean - estimates.reward_mean
     estimates.reward_mean += weight * shift
-    estimates.reward_variance += weight * (variance - estimates.reward_variance)
-    estimates.episodic = float(estimates.episodic or ended)
+    estimates.reward_variance += weight * (float(rewards.var()) + (1 - weight) * shift**2 - estimates.reward_variance)
 
     mean, spread = estimates.reward_mean, math.sqrt(estimates.reward_variance)
-    scale = math.hypot(mean, spread) if estimates.episodic or spread <= 1e-9 * abs(mean) else spread
+    scale = math.hypot(mean, spread) if estimates.first_ending or spread <= 1e-9 * abs(mean) else spread
     scale = max(scale or 1.0, 0.0 if beta is None else 0.01 / beta)
-    centre = 0.0 if estimates.episodic else mean
-    if estimates.updates == 0:
-        estimates.theta = (
-            centre if estimates.episodic else mean + scale
-        )  # hopeful, so that the states tried so far look worse
-    else:
+    centre = 0.0 if estimates.first_ending else mean / step_time
+    if estimates.updates:
         estimates.theta = centre + (estimates.theta - centre) * scale / estimates.scale
+    elif not estimates.first_ending:  # hopeful at first, so that the states tried so far look worse than the rest
+        estimates.theta = centre + scale / step_time
     estimates.scale = scale
 
 

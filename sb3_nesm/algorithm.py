@@ -135,7 +135,7 @@ class EVAL(Learner):
         noise_hold: int = 100,
         optimism: float = 1.5,
         curiosity: float = 1.0,
-        damping: float = 0.01,
+        damping: float = 0.012,
         ridge: float = 0.5,
         weight_averaging: float = 0.1,
         theta_step: float = 0.03,
@@ -167,6 +167,7 @@ class EVAL(Learner):
             if env is None:
                 raise ValueError("EVAL needs an environment, if only for its spaces.")
             self._setup_model()
+            self._note_wrappers()
             if self.compile:
                 require_compiler()
 
@@ -248,6 +249,8 @@ class EVAL(Learner):
         :param next_action_masks: The masks of ``next_observations``
         :param start_observations: Some first observations of episodes. A log in order of time shows them itself.
         """
+        if action_masks is None and self.env is not None and self.env.has_attr("action_masks"):
+            raise ValueError("The environment has action masks, so pass `action_masks` and `next_action_masks` too.")
         columns = observations, actions, rewards, next_observations, terminated, truncated
         extras = action_probabilities, durations, action_masks, next_action_masks, start_observations
         Log(self.policy, *columns, *extras).store(self.replay_buffer, self._starts)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from torch import nn
 
 #: The method as published, as arguments of ``EVAL``. Only the handling of termination is ours.
 PAPER: dict[str, Any] = {
@@ -72,6 +73,7 @@ def translate(arguments: dict[str, Any]) -> dict[str, Any]:
     arguments = dict(arguments)
     dropped = {name: why for name, why in _IGNORED.items() if arguments.pop(name, None) not in (None, False)}
     if policy_kwargs := arguments.get("policy_kwargs"):
+        _check_policy_kwargs(policy_kwargs)
         dropped |= {name: why for name, why in _IGNORED_POLICY_KWARGS.items() if name in policy_kwargs}
         arguments["policy_kwargs"] = {k: v for k, v in policy_kwargs.items() if k not in _IGNORED_POLICY_KWARGS}
     if dropped:
@@ -85,6 +87,18 @@ def translate(arguments: dict[str, Any]) -> dict[str, Any]:
         ent_coef = _number("ent_coef", ent_coef, numbers.Real, 0, math.inf, ("auto",))
         arguments["beta"] = 1 / ent_coef if ent_coef else "auto"
     return arguments
+
+
+def _check_policy_kwargs(kwargs: Any) -> None:
+    if not isinstance(kwargs, dict):
+        raise ValueError(f"`policy_kwargs` must be a dict, not {kwargs!r}.")
+    arch = kwargs.get("net_arch") or []
+    for widths in (arch.get("pi"), arch.get("qf")) if isinstance(arch, dict) else (arch,):
+        if not isinstance(widths, list | tuple) or not all(isinstance(w, numbers.Integral) and w >= 1 for w in widths):
+            raise ValueError(f"`net_arch` must be a list of widths, or dict(pi=[...], qf=[...]), not {arch!r}.")
+    if isinstance(kwargs.get("activation_fn"), str | nn.Module):
+        raise ValueError(f"`activation_fn` must be a class, such as nn.ReLU, not {kwargs['activation_fn']!r}.")
+    _number("n_critics", kwargs.get("n_critics", 1), numbers.Integral, 1, math.inf, ())
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float, others: tuple[Any, ...]) -> Any:

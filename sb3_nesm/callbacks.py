@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
-from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_nesm.algorithm import EVAL
 from sb3_nesm.evaluation import evaluate_rate
@@ -81,13 +81,16 @@ class RateEvalCallback(EventCallback):
         self.evaluations: list[tuple[int, float, float]] = []
         self._steps = 0
 
+    def _init_callback(self) -> None:
+        training = [env.unwrapped for env in getattr(self.training_env.unwrapped, "envs", [])]
+        if getattr(self.eval_env, "unwrapped", None) in [self.training_env.unwrapped, *training]:
+            raise ValueError("`eval_env` is the training environment, which an evaluation would reset: make another.")
+
     def _on_step(self) -> bool:
         due, self._steps = divmod(self._steps + self.training_env.num_envs, self.eval_freq)
         if not due:
             return True
-        if self.model.get_vec_normalize_env() is not None:
-            if not isinstance(self.eval_env, VecEnv):
-                raise ValueError("The model trains under VecNormalize, so `eval_env` must be wrapped in it too.")
+        if isinstance(self.eval_env, VecEnv) and unwrap_vec_normalize(self.eval_env) is not None:
             sync_envs_normalization(self.training_env, self.eval_env)
         rate, stderr = evaluate_rate(self.model, self.eval_env, self.n_steps, self.deterministic, self.seed)
         self.last_mean_reward = rate

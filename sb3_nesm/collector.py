@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_wrapper
 
 from sb3_nesm.buffers import Annotations, DictWindowBuffer, WindowBuffer
 from sb3_nesm.exploration import BoxExplorer, DiscreteExplorer
@@ -38,6 +38,10 @@ class Collector(OffPolicyAlgorithm):
     prior_smoothing: float | None
     noise_hold: int
     optimism: float
+    #: Whether the model learned from observations that ``VecNormalize`` had normalised.
+    needs_vec_normalize = False
+    #: The environment's own observation space, if SB3 transposes its images for the policy.
+    env_observation_space: spaces.Space | None = None
     _starts: StartStates
     #: The masks of the current observations, if the environment has any.
     _masks: np.ndarray | None = None
@@ -88,7 +92,8 @@ class Collector(OffPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("learn() needs an environment: pass env= to load(), or call set_env().")
-        if isinstance(self.prior, FunctionSource) and getattr(self._vec_normalize_env, "norm_obs", False):
+        self._note_wrappers()
+        if isinstance(self.prior, FunctionSource) and self.needs_vec_normalize:
             raise ValueError(
                 "The prior function would be given VecNormalize's drifting observations, and not the environment's. "
                 "Pass norm_obs=False: EVAL normalises observations itself."
@@ -180,6 +185,12 @@ class Collector(OffPolicyAlgorithm):
         self._unlogged_steps += len(infos)
         self._reward_sum += sum(raw_reward.tolist())
         self._time_sum += float(durations.sum()) if timed else len(infos)
+
+    def _note_wrappers(self) -> None:
+        """Remember what lies between the environment and the policy, for a model that is later loaded without it."""
+        self.needs_vec_normalize = bool(getattr(self._vec_normalize_env, "norm_obs", False))
+        transposer = unwrap_vec_wrapper(cast(VecEnv, self.env), VecTransposeImage)
+        self.env_observation_space = None if transposer is None else transposer.venv.observation_space
 
     def _read_masks(self, where: str) -> np.ndarray | None:
         if not self._masked:

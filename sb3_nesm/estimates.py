@@ -23,12 +23,13 @@ class Estimates:
     behaviour_sharpness: float = 3.0
     reward_mean: float = 0.0
     reward_variance: float = 0.0
+    duration_mean: float = 1.0
     #: The latest loss, in units of ``scale`` squared.
     loss: float = 0.0
     #: The policy's latest entropy, in nats.
     entropy: float = 0.0
-    #: 1 once a termination has been replayed. From then on a constant added to the reward changes the task.
-    episodic: float = 0.0
+    #: The age at which a termination was first replayed, or 0. From then on the reward's origin matters.
+    first_ending: float = 0.0
     #: Environment steps taken over the model's whole life, plus gradient steps taken without an environment.
     age: float = 0.0
     #: Gradient steps taken over the model's whole life.

@@ -11,8 +11,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_nesm.algorithm import EVAL
+from sb3_nesm.evaluation import training_normalizer
 from sb3_nesm.files import atomic_write
-from sb3_nesm.observations import leaves
+from sb3_nesm.observations import space_parts
 from sb3_nesm.policies import EVALPolicy
 from sb3_nesm.priors import FunctionSource, mask_prior
 
@@ -23,15 +24,17 @@ class DeterministicActor(nn.Module):
 
     :param policy: The policy
     :param normalizer: The ``VecNormalize`` that it was trained under, if any
+    :param env_space: The environment's observation space, whose images may have their channels last
     """
 
-    def __init__(self, policy: EVALPolicy, normalizer: VecNormalize | None):
+    def __init__(self, policy: EVALPolicy, normalizer: VecNormalize | None, env_space: spaces.Space):
         super().__init__()
         self.head, self.prior = copy.deepcopy(policy.averaged).cpu(), copy.deepcopy(policy.prior)
         self.joint, self.sharpness = policy.joint, policy.estimates.sharpness
         self.action_space: Any = policy.action_space
-        space = policy.observation_space
-        self.keys: list[Any] = list(space.spaces) if isinstance(space, spaces.Dict) else [None]
+        own, theirs = space_parts(policy.observation_space), space_parts(env_space)
+        self.keys = list(own)
+        self.transposed = [key for key in own if own[key].shape != theirs[key].shape]
         self.statistics: dict[Any, tuple[th.Tensor, th.Tensor]] = {}
         if normalizer is not None and normalizer.norm_obs:
             self.clip = normalizer.clip_obs
@@ -45,6 +48,8 @@ class DeterministicActor(nn.Module):
         parts = dict(zip(self.keys, inputs, strict=False))
         for key, (mean, std) in self.statistics.items():
             parts[key] = ((parts[key] - mean) / std).clamp(-self.clip, self.clip).float()
+        for key in self.transposed:
+            parts[key] = parts[key].permute(0, 3, 1, 2)
         obs = parts.get(None, parts)
         base = None if self.prior is None else self.prior.forward(obs)
         if self.joint is not None and len(inputs) > len(self.keys):
@@ -69,10 +74,10 @@ def export_onnx(model: EVAL, path: str | Path, action_masks: bool = False) -> No
     policy = model.policy
     if any(isinstance(module, FunctionSource) for module in policy.modules()):
         raise ValueError("A prior that is a Python function cannot be exported: write it as a torch module.")
-    actor = DeterministicActor(policy, model.get_vec_normalize_env()).cpu().eval()
-    space: Any = policy.observation_space
+    space = policy.observation_space if model.env_observation_space is None else model.env_observation_space
+    actor = DeterministicActor(policy, training_normalizer(model), space).cpu().eval()
     names = ["observation" if key is None else key for key in actor.keys]
-    inputs = [th.tensor(np.stack([part.sample(), part.sample()])) for part in leaves(getattr(space, "spaces", space))]
+    inputs = [th.tensor(np.stack([part.sample(), part.sample()])) for part in space_parts(space).values()]
     if action_masks:
         if policy.joint is None:
             raise ValueError("Action masks need discrete actions, and these are a Box.")

@@ -6,6 +6,7 @@ Each is a term added to the residual. All fade to exactly zero with the model's 
 
 import numpy as np
 import torch as th
+from torch.nn import functional as F
 
 from sb3_nesm.actions import JointActions
 from sb3_nesm.buffers import Windows
@@ -13,22 +14,25 @@ from sb3_nesm.estimates import Estimates
 from sb3_nesm.replay import Replay
 from sb3_nesm.targets import Steps
 
-# A numeric β asks for an exact objective, so its head start is the shorter one.
-FADE_STEPS, EXACT_FADE_STEPS = 40_000, 20_000
+SHORT_FADE, LONG_FADE = 20_000, 40_000
+# A low V is damped less than a high one, so that a distant failure is still seen coming.
+BAD_NEWS_SHARE = 0.4
 # The share of the rewards' variance that the actions may leave unexplained, for curiosity to go on.
 UNEXPLAINED = 1e-4
 # Once a reward has depended on the state, curiosity shrinks by this factor each round, and soon stops.
 CURIOSITY_DECAY, LEAST_CURIOSITY = 0.8, 0.01
 
 
-def strength(estimates: Estimates, exact: bool) -> float:
-    """From 1 at birth to exactly 0."""
-    return max(0.0, 1 - (estimates.age / (EXACT_FADE_STEPS if exact else FADE_STEPS)) ** 2)
+def strength(estimates: Estimates, automatic: bool) -> float:
+    """From 1 at birth to exactly 0. It lasts longer where episodes end, unless a numeric β asks for exactness."""
+    steps = LONG_FADE if automatic and 0 < estimates.first_ending < SHORT_FADE else SHORT_FADE
+    return max(0.0, 1 - (estimates.age / steps) ** 2)
 
 
 def damping_term(steps: Steps) -> th.Tensor:
     """Pulls V(s') to the mean V. As a discount does, it keeps errors from travelling far."""
-    return th.where(steps.terminated, 0.0, steps.evaluation.value.mean() - steps.v_next)
+    pull = F.leaky_relu(steps.v_next - steps.evaluation.value.mean(), BAD_NEWS_SHARE)
+    return th.where(steps.terminated, 0.0, -pull)
 
 
 def delay_refund(steps: Steps, duration: th.Tensor, estimates: Estimates) -> th.Tensor:

@@ -25,7 +25,7 @@ LEAST_WINDOWS = 8
 # Each target serves in this many batches, which halves the cost of computing targets.
 TARGET_USES = 2
 # The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
-MEASURE_EVERY, MEASURE_SPAN = 128, 0.05
+MEASURE_EVERY, MEASURE_SPAN = 256, 0.05
 # The temperatures and the observation normalisers move once in so many gradient steps.
 STEER_EVERY = 64
 
@@ -77,7 +77,6 @@ class Learner(Collector):
             steps = evaluate_windows(replay, policy.lagged, swapped, self._starts)
 
             delta, duration = self._residuals(steps)
-            self._measure_rate(steps, delta, duration, n)
             delta = steps.where_usable(self._with_head_start(delta, duration, steps, replay))
 
             correction = rate_correction(delta, duration, self.risk * estimates.sharpness).item()
@@ -90,6 +89,8 @@ class Learner(Collector):
             self._fit(replay, targets, swapped, n)
             if self._due(STEER_EVERY, n):
                 self._steer(replay)
+            if self._due(MEASURE_EVERY, n) and not self.risk:
+                self._measure_rate(replay, swapped)
             estimates.updates += n
         estimates.swaps_due = 0
         self._record()
@@ -112,34 +113,38 @@ class Learner(Collector):
     def _with_head_start(self, delta: th.Tensor, duration: th.Tensor, steps: Steps, replay: Replay) -> th.Tensor:
         """δ with the early terms. A numeric β asks for an exact objective, so it gets only the damping."""
         policy, estimates = self.policy, self.policy.estimates
-        if not (strength := head_start.strength(estimates, exact=self.beta != "auto")):
+        automatic = self.beta == "auto"
+        if not (strength := head_start.strength(estimates, automatic)):
             return delta
         if self.damping:
             delta.add_(head_start.damping_term(steps), alpha=strength * self.damping)
-        if self.beta == "auto" and self.damping and steps.v_start is not None:
+        if automatic and self.damping and steps.v_start is not None:
             delta.add_(head_start.delay_refund(steps, duration, estimates), alpha=strength)
-        if self.beta == "auto" and self.curiosity and estimates.curious and policy.lagged.encoder.normalizers:
+        if automatic and self.curiosity and estimates.curious and policy.lagged.encoder.normalizers:
             head_start.update_curiosity(estimates, replay.windows, policy.joint)
             if estimates.updates:  # before that, the normalisers know nothing
                 delta.add_(head_start.novelty(replay), alpha=strength * self.curiosity * estimates.curious)
         return delta
 
-    def _measure_rate(self, steps: Steps, delta: th.Tensor, duration: th.Tensor, n: int) -> None:
+    def _measure_rate(self, replay: Replay, swapped: Head | None) -> None:
         """
-        Now and then, estimate the policy's rate for users to see.
+        Estimate the rate of the policy that ``predict`` follows, for users to see.
 
         The θ in the targets takes on the network's errors wherever the buffer has data. Weighting the residuals by
         how likely the policy is to be there removes most of that, and changes nothing at the exact solution.
-        An automatic β is no part of the user's objective, so its KL cost is given back.
+        An automatic β is no part of the user's objective, so there the KL cost is given back.
         """
-        estimates = self.policy.estimates
-        if self.risk or not self._due(MEASURE_EVERY, n):
-            return
-        # Where μ is unknown the trace is cut, but π itself is a weight that min(1, π/μ) is never below.
-        trace = th.maximum(steps.trace, steps.evaluation.log_pi.exp()) if self.policy.joint else steps.trace
-        weights = on_policy_weights(trace, steps.carry)
-        if self.beta == "auto":
-            delta = delta + steps.evaluation.cost
+        policy, estimates, automatic = self.policy, self.policy.estimates, self.beta == "auto"
+        # Under a numeric β, PPI's KL cost must be that of the network which was trained against its prior.
+        head = policy.lagged if swapped is not None and not automatic else policy.averaged
+        steps = evaluate_windows(replay, head, swapped, self._starts)
+        delta, duration = self._residuals(steps)
+        seen, trace = steps.evaluation, steps.trace
+        if automatic:
+            delta += seen.cost
+        if policy.joint:  # π itself is a weight that needs no μ, which logged data may lack
+            trace = seen.likeliest.float() if automatic else th.maximum(trace, seen.log_pi.exp())
+        weights = on_policy_weights(trace, trace.roll(-1, 0) * replay.tensor(replay.windows.continues))
         offset = estimates.scale * rate_correction(weights * steps.where_usable(delta), weights * duration, 0).item()
         weight = recent_weight(estimates, MEASURE_EVERY, MEASURE_SPAN)
         estimates.measured_rate += weight * (estimates.theta + offset - estimates.measured_rate)
@@ -170,9 +175,8 @@ class Learner(Collector):
         else:
             windows = sample_steps(buffer, min(size, 8 * steps_that_fit(self.policy, batch_size)))
         if self.normalize_values:
-            rewards = windows.rewards + self.reset_reward * windows.terminated if self.reset_reward else windows.rewards
             weight, beta = recent_weight(estimates, n, STATISTICS_SPAN), None if self.beta == "auto" else self.beta
-            adaptation.update_scale(estimates, rewards, bool(windows.terminated.any()), weight, beta)
+            adaptation.update_scale(estimates, windows, self.reset_reward, weight, beta)
             self._impose_beta()
         return Replay(windows, self.policy, self._vec_normalize_env, batch_size)
 

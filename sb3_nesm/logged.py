@@ -26,6 +26,7 @@ def _read(name: str, values: Any, space: spaces.Space, n: int | None) -> Any:
     if isinstance(space, spaces.Dict):
         if not isinstance(values, dict) or set(values) != set(space.spaces):
             raise ValueError(f"`{name}` must be a dict of arrays with the keys {list(space.spaces)}.")
+        n = batch_length(values) if n is None else n
         return {key: _read(f"{name}[{key!r}]", values[key], part, n) for key, part in space.spaces.items()}
     array, shape = maybe_transpose(np.asarray(values), space), space.shape or ()
     n = array.shape[0] if n is None and array.ndim else n
@@ -78,9 +79,9 @@ class Log:
         start_observations: Any,
     ):
         space, joint = policy.observation_space, policy.joint
-        self.actions = _read("actions", actions, policy.action_space, None)
-        n = self.n = len(self.actions)
-        self.obs = _read("observations", observations, space, n)
+        self.obs = _read("observations", observations, space, None)
+        n = self.n = batch_length(self.obs)
+        self.actions = _read("actions", actions, policy.action_space, n)
         self.next_obs = _read("next_observations", next_observations, space, n)
         self.rewards = _numbers("rewards", rewards, n, math.nan)
         self.terminated = _numbers("terminated", terminated, n, 0) > 0

@@ -13,6 +13,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 from torch.nn import functional as F
 
+from sb3_nesm.observations import space_parts
+
 # No observation seen so far is normalised to more than this, however rare it is.
 MAX_NORMALIZED = 20.0
 CACHED_ROWS = 512
@@ -145,7 +147,7 @@ class Encoder(nn.Module):
         self.space, self.extractor, self.normalize_images = space, extractor, normalize_images
         self.features_dim = extractor.features_dim
         stock = type(extractor) in (FlattenExtractor, CombinedExtractor)
-        parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        parts = space_parts(space)
         #: Whether ``prepare`` does all the work.
         self.weightless = stock and not any(map(is_image_space, parts.values()))
         self.lookup = allow_lookup and stock and isinstance(space, spaces.Discrete)

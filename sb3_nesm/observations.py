@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 
 Obs = np.ndarray | dict[str, np.ndarray]
 
@@ -19,6 +20,11 @@ def map_obs(function: Callable[..., Any], *observations: Any) -> Any:
 def leaves(obs: Any) -> list[Any]:
     """The arrays (or tensors) that an observation is made of."""
     return list(obs.values()) if isinstance(obs, dict) else [obs]
+
+
+def space_parts(space: spaces.Space) -> dict[Any, Any]:
+    """A Dict space's parts by key, or any other space under the key ``None``."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 
 def batch_length(obs: Any) -> int:

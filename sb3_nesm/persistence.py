@@ -45,5 +45,6 @@ def check_buffer(buffer: Any, model: Any) -> None:
     for name in ("observation_space", "action_space", "n_envs"):
         if getattr(buffer, name) != getattr(model, name):
             raise ValueError(
-                f"The buffer's {name} is {getattr(buffer, name)}, but the model's is {getattr(model, name)}."
+                f"The buffer's {name} is {getattr(buffer, name)}, but the model's is {getattr(model, name)}. "
+                "Resume with the environments that filled the buffer, or without the buffer."
             )

@@ -20,7 +20,7 @@ from sb3_nesm.files import atomic_write
 from sb3_nesm.heads.box import BoxHead
 from sb3_nesm.heads.discrete import DiscreteHead
 from sb3_nesm.networks import Encoder, Quick
-from sb3_nesm.observations import batch_length, leaves
+from sb3_nesm.observations import batch_length, space_parts
 from sb3_nesm.priors import Prior, Source, mask_prior
 
 
@@ -89,8 +89,7 @@ class EVALPolicy(BasePolicy, Quick):
             squash_output=isinstance(action_space, spaces.Box),
         )
         self.joint = None if self.squash_output else JointActions(action_space)
-        parts = leaves(getattr(observation_space, "spaces", observation_space))
-        n_numbers = sum(math.prod(part.shape) for part in parts)
+        n_numbers = sum(math.prod(part.shape) for part in space_parts(observation_space).values())
         if net_arch is None:
             net_arch = default_arch(n_numbers, bool(self.joint), self.features_extractor_class is NatureCNN)
         arch = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "qf": net_arch}

@@ -162,8 +162,8 @@ class FunctionSource(Source):
         if self.joint is None:
             if answer.size != self.action_space.low.size:
                 raise ValueError(f"The prior returned {answer!r}, which is no action of {self.action_space}")
-        elif answer.shape == self.action_space.shape:
-            matches = (self.joint.table == answer).reshape(self.joint.n, -1).all(1)
+        elif answer.shape == self.action_space.shape or answer.size == self.joint.table[0].size == 1 < self.joint.n:
+            matches = (self.joint.table.reshape(self.joint.n, -1) == answer.ravel()).all(1)
             if not matches.any():
                 raise ValueError(f"The prior returned {answer!r}, which is no action of {self.action_space}")
             answer = matches
@@ -195,6 +195,9 @@ def make_source(prior: Any, observation_space: spaces.Space, action_space: space
         return PolicySource(action_space, prior)
     if isinstance(prior, nn.Module):
         return ModuleSource(action_space, prior)
+    if hasattr(prior, "predict"):
+        model = prior
+        return FunctionSource(action_space, observation_space, lambda obs: model.predict(obs, deterministic=True)[0])
     if callable(prior):
         return FunctionSource(action_space, observation_space, prior)
     return VectorSource(action_space, prior)

@@ -33,7 +33,7 @@ class Updater:
     def __init__(self, policy: EVALPolicy, loss: str, risk: float, max_grad_norm: float | None, compile: bool):
         self.policy, self.head = policy, policy.online
         self.loss, self.risk, self.max_grad_norm, self.compile = loss, risk, max_grad_norm, compile
-        self.parameters = tuple(p for group in policy.optimizer.param_groups for p in group["params"])
+        self.parameters: tuple[th.Tensor, ...] = ()
         self.all_used = self.head.encoder.weightless
         # Tensors, so that a compiled graph sees them change.
         self.sharpness, self.learning_rate, self.ridge = (th.zeros((), device=policy.device) for _ in range(3))
@@ -56,6 +56,10 @@ class Updater:
         :return: The mean loss
         """
         policy, head, losses = self.policy, self.head, []
+        # Users may freeze layers between calls.
+        self.parameters = tuple(
+            p for group in policy.optimizer.param_groups for p in group["params"] if p.requires_grad
+        )
         self.sharpness.fill_(policy.estimates.sharpness)
         self.learning_rate.fill_(policy.optimizer.param_groups[0]["lr"])
         for positions, chunk in replay.chunks(order):
@@ -69,7 +73,8 @@ class Updater:
             batches = list(zip(*(column.contiguous().split(replay.batch_size) for column in columns), strict=True))
             policy.set_training_mode(not head.encoder.weightless)
             with th.enable_grad():
-                if not policy.optimizer.state:  # the optimiser builds its state in its first step
+                if self._plain_adam() and not all(p in policy.optimizer.state for p in self.parameters):
+                    # Adam builds its state in a step of its own.
                     losses.append(self._optimizer_step(self._gradients, *batches.pop(0))[0])
                 if batches:
                     step = self._stepper(batches[0], ridge)
@@ -117,16 +122,19 @@ class Updater:
         descend(gradients)
         return (loss,)
 
+    def _plain_adam(self) -> bool:
+        """Whether the optimiser is one that ``_adam_step`` can stand in for."""
+        optimizer = self.policy.optimizer
+        group, *others = optimizer.param_groups
+        if type(optimizer) is not th.optim.Adam or others:
+            return False
+        return bool(group["fused"]) and not (group["amsgrad"] or group["decoupled_weight_decay"])
+
     def _stepper(self, batch: Sequence[th.Tensor], ridge: float) -> Step:
         """The function that takes one step on a batch like this one."""
         optimizer = self.policy.optimizer
         group = optimizer.param_groups[0]
-        if (
-            type(optimizer) is not th.optim.Adam
-            or not group["fused"]
-            or group["amsgrad"]
-            or group["decoupled_weight_decay"]
-        ):
+        if not self._plain_adam():
             self.ridge.fill_(ridge)
             gradients_of = self._graph(self._gradients, [], batch) if self.compile else self._gradients
             return partial(self._optimizer_step, gradients_of)
@@ -178,7 +186,7 @@ class Updater:
             self.ridge,
             *optimizer_state,
         ]
-        shapes = tuple(column.shape for column in batch)
+        shapes = tuple(column.shape for column in batch), tuple(map(id, self.parameters))
         if shapes not in self._compiled:
             self._compiled[shapes] = compile_step(step, state, batch)
         binding = shapes, [tensor.data_ptr() for tensor in state]

@@ -26,6 +26,16 @@ def test_the_rate_is_per_unit_of_time_over_all_environments():
     assert evaluate_rate(Always(), env, 300) == (1.5, 0)
 
 
+def test_a_plain_function_can_be_evaluated():
+    assert evaluate_rate(lambda cue: cue, Matching(), 100) == (1, 0)
+
+
+def test_the_callback_refuses_the_training_environment():
+    env = Matching()
+    with pytest.raises(ValueError, match="training environment"):
+        EVAL("MlpPolicy", env).learn(1, callback=RateEvalCallback(env))
+
+
 def test_the_callback_keeps_the_best_model(tmp_path):
     stop = StopTrainingOnRewardThreshold(1.0)
     callback = RateEvalCallback(Matching(), 200, 300, tmp_path, callback_on_new_best=stop)

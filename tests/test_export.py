@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from tasks import Matching, dict_matching
+from tasks import Matching, dict_matching, image_matching
 
 from sb3_nesm import EVAL, export_onnx
 
@@ -51,6 +51,19 @@ def test_dict_observations_joint_actions_and_masks(tmp_path):
     masks = (RNG.random((1000, 5)) < 0.6) | np.array([1, 0, 0, 0, 1], dtype=bool)
     actions = model.predict(obs, deterministic=True, action_masks=masks)[0]
     assert np.array_equal(run(model, tmp_path, {**obs, "action_masks": masks}), actions)
+
+
+def test_images_keep_the_environments_layout_after_a_load(tmp_path):
+    env = image_matching()
+    EVAL("CnnPolicy", env, buffer_size=400, batch_size=32, seed=0).learn(320).save(tmp_path / "model")
+    images = np.stack([env.show(cue) for cue in range(3)])
+    assert run(EVAL.load(tmp_path / "model"), tmp_path, {"observation": images}).tolist() == [0, 1, 2]
+
+
+def test_a_lost_vec_normalize_is_not_left_out(tmp_path):
+    EVAL("MlpPolicy", VecNormalize(make_vec_env("CartPole-v1"))).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+        export_onnx(EVAL.load(tmp_path / "model"), tmp_path / "policy.onnx")
 
 
 def test_a_python_function_cannot_be_exported(tmp_path):

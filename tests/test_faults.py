@@ -105,6 +105,7 @@ BAD_ARGUMENTS = [
     {"train_freq": 0},
     {"learning_rate": -1},
     {"loss": "huber"},
+    {"policy_kwargs": "dict(net_arch=[8])"},
     {"loss": "u", "beta": 1},
     {"prior_smoothing": 2},
     {"ent_coef": 0.1, "beta": 3},
@@ -120,6 +121,12 @@ def test_bad_arguments_fail_at_construction_and_at_load(arguments, tmp_path):
     EVAL("MlpPolicy", Matching()).save(tmp_path / "model")
     with pytest.raises(ValueError, match=name):
         EVAL.load(tmp_path / "model", **arguments)
+
+
+@pytest.mark.parametrize("kwargs", [{"net_arch": 64}, {"net_arch": {"pi": [8], "vf": [8]}}, {"activation_fn": "relu"}])
+def test_bad_policy_arguments_are_named(kwargs):
+    with pytest.raises(ValueError, match=next(iter(kwargs))):
+        EVAL("MlpPolicy", Matching(), policy_kwargs=kwargs)
 
 
 def test_ppi_needs_eval_and_an_interval():

@@ -61,7 +61,7 @@ def test_an_ending_is_a_delay_and_a_restart(delay, price):
 def test_heaven_is_chosen_over_many_short_calls_where_dqn_chooses_hell():
     model = EVAL("MlpPolicy", "HeavenAndHell-v0", seed=0)
     for _ in range(100):
-        model.learn(480)
+        model.learn(288)
     dqn = DQN("MlpPolicy", "HeavenAndHell-v0", learning_rate=3e-3, target_update_interval=100, seed=0).learn(6000)
     assert (model.predict(0, deterministic=True)[0], dqn.predict(0, deterministic=True)[0]) == (1, 0)
 
@@ -72,10 +72,12 @@ def test_access_control():
     assert exact.policy_rate(env, model) >= 0.995 * exact.optimal_rate(env)
 
 
-def test_durations_make_theta_a_reward_per_unit_of_time():
-    env = envs.maintenance()
+@pytest.mark.parametrize("unit", [1, 3600])
+def test_durations_make_theta_a_reward_per_unit_of_time(unit):
+    task = envs.maintenance()
+    env = envs.FiniteMDP(task.P, task.R, start=0, durations=unit * task.durations)
     best, per_step = exact.solve(env), exact.solve(env.P, env.R)
-    model = EVAL("MlpPolicy", env, seed=0).learn(25_000)
+    model = EVAL("MlpPolicy", env, seed=0).learn(30_000)
     assert exact.policy_rate(env, model) == pytest.approx(best.theta)
     assert exact.policy_rate(env, per_step.policy) < 0.95 * best.theta
     assert model.theta == pytest.approx(best.theta, rel=0.02)

@@ -42,6 +42,8 @@ def test_logged_masks_and_durations():
     rng, masks = np.random.default_rng(0), np.array([[True] * 3, [True, True, False]])
     log = collect(env, 500, choose=lambda state: rng.integers(3 - state))
     model = EVAL("MlpPolicy", env, seed=0)
+    with pytest.raises(ValueError, match="has action masks"):
+        model.add_transitions(*log)
     model.add_transitions(*log, action_masks=masks[log[0]], next_action_masks=masks[log[3]], durations=np.full(500, 2))
     model.train(6000)
     assert model.theta == pytest.approx(0.75, abs=0.02)

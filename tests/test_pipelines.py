@@ -77,6 +77,7 @@ def test_vec_normalize_leaves_theta_in_the_environments_units():
     assert task.solved_by(model, env.normalize_obs)
     assert model.theta == pytest.approx(100, rel=0.03)
     assert evaluate_rate(model, env, 200)[0] == 100
+    assert evaluate_rate(model, vector_matching(offset=500, gain=20), 200)[0] == 1
 
 
 class Recall(gym.Wrapper):
@@ -190,6 +191,14 @@ def test_the_quick_adam_step_is_adams_own():
         return EVAL("MlpPolicy", "CartPole-v1", policy_kwargs=kwargs, seed=0).learn(256).policy.parameters_to_vector()
 
     assert weights(th.optim.Adam) == pytest.approx(weights(Subclass), abs=1e-4)
+
+
+def test_a_frozen_layer_stays_as_it_is():
+    model = EVAL("MlpPolicy", Matching(), seed=0).learn(288)
+    mlp = model.policy.online.mlp
+    frozen, free = mlp.weight0.requires_grad_(False).clone(), mlp.weight1.clone()
+    model.learn(64)
+    assert th.equal(mlp.weight0, frozen) and not th.equal(mlp.weight1, free)
 
 
 def test_a_schedule_never_goes_negative():

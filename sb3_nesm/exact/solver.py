@@ -115,11 +115,13 @@ def policy_rate(task: Any, policy: Any = None, deterministic: bool = True) -> fl
     Return the long-run reward per unit of time that a policy earns from the start.
 
     :param task: An environment, an MDP, or the tuple ``(P, R)``, to which ``start`` and ``durations`` may be added
-    :param policy: A trained model; probabilities of shape (S, A) or (A,); an integer action per state; a function
+    :param policy: A model or a solution; probabilities of shape (S, A) or (A,); an integer action per state; a function
         from a batch of observations to actions or probabilities; or None for the uniform policy
     :param deterministic: For a model, whether to use ``predict(deterministic=True)`` or ``action_probabilities``
     """
     mdp = as_mdp(*task) if isinstance(task, tuple) else as_mdp(task)
+    if isinstance(policy, Solution):
+        policy = policy.policy
     if hasattr(policy, "action_probabilities") and not (deterministic and hasattr(policy, "predict")):
         policy = policy.action_probabilities
     elif hasattr(policy, "predict") and not deterministic:
@@ -133,6 +135,10 @@ def optimal_rate(env: Any) -> float | None:
 
     :param env: An environment that :func:`from_env` can read, or that has a method ``optimal_rate``
     """
+    if not hasattr(env, "unwrapped"):
+        raise ValueError(
+            f"optimal_rate takes an environment, not a {type(env).__name__}: for arrays, use solve().theta"
+        )
     if hasattr(env.unwrapped, "optimal_rate"):
         return env.unwrapped.optimal_rate()
     return solve(env).theta if has_model(env) else None

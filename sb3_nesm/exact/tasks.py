@@ -36,6 +36,8 @@ def from_env(env: Any, reset_delay: float = 100, reset_reward: float = 0.0) -> M
 
 def as_mdp(P: Any, R: Any = None, start: Any = None, durations: Any = None) -> MDP:
     """Return the MDP that the arguments of :func:`~sb3_nesm.exact.solve` describe."""
+    if isinstance(P, str):
+        raise ValueError(f"Pass the environment itself, gymnasium.make({P!r}), and not its id")
     if not (isinstance(P, MDP) or hasattr(P, "unwrapped")):
         return MDP.from_arrays(P, R, start, durations)
     if R is not None or durations is not None:

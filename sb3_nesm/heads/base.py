@@ -22,6 +22,8 @@ class Evaluation(NamedTuple):
     log_pi: th.Tensor
     #: An estimate of the KL cost, (1/β) log(π/π0), of a step that follows the policy.
     cost: th.Tensor
+    #: Whether the action is the one that the deterministic policy takes.
+    likeliest: th.Tensor
 
 
 class Spread(NamedTuple):

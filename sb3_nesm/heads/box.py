@@ -111,7 +111,7 @@ class BoxHead(Head):
         value, cost = self._sample_value(features, policy, prior, th.randn_like(mean), estimates.sharpness)
         q = self._q(features, actions)
         log_pi = gaussian_log_density((unsquash(actions) - mean) * (-log_std).exp(), log_std)
-        return Evaluation(value, q, q, log_pi, cost)
+        return Evaluation(value, q, q, log_pi, cost, th.zeros_like(q, dtype=th.bool))
 
     def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
         policy = self.gaussian(self.features(obs), base)

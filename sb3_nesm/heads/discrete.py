@@ -73,7 +73,8 @@ class DiscreteHead(Head):
             swapped_outputs = outputs if swapped is self else swapped.outputs(obs)
             q = output - self.swapped_in(swapped_outputs, base, estimates).gather(1, actions)[:, 0]
         log_pi = estimates.sharpness * (output - value) + (log_base if base is None else base.gather(1, actions)[:, 0])
-        return Evaluation(value, output, q, log_pi, q - value)
+        scores = outputs if base is None else base + estimates.sharpness * outputs
+        return Evaluation(value, output, q, log_pi, q - value, scores.gather(1, actions)[:, 0] >= scores.amax(1))
 
     def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
         outputs, log_base = self.outputs(obs), self.log_base(base)
