@@ -20,6 +20,8 @@ LETTING_GO_STEPS = 8000
 LEAST_SHARPNESS, MOST_BEHAVIOUR_SHARPNESS, MOST_BOX_SHARPNESS = 0.1, 10.0, 1000.0
 #: How much sharper an automatic objective is than the policy that explores.
 SHARPENING = 10.0
+#: On an endless task without a user's prior, it grows as much again from this age.
+SHARPER_FROM = 10_000
 #: A Box actor's KL from the uniform policy, for each dimension, under an automatic β.
 BOX_DIVERGENCE = 1.1
 
@@ -124,7 +126,10 @@ def steer_discrete(
         soft = min(max(soft, LEAST_SHARPNESS * min(1.0, estimates.sharpness)), most, estimates.sharpness)
     else:
         soft = min(max(soft, LEAST_SHARPNESS), most * freedom)
-        estimates.sharpness = soft * (1 + freedom * (SHARPENING - 1))
+        estimates.sharpness = soft * (1 + freedom * spread.prior_softness * (SHARPENING - 1))
+        if freedom == 1 and not estimates.first_ending:
+            # The KL cost is paid by the step, so it would favour long steps and states with few allowed actions.
+            estimates.sharpness *= min(max(1.0, estimates.age / SHARPER_FROM) ** 2, SHARPENING)
     estimates.behaviour_sharpness = estimates.sharpness if entropy is None else soft
 
 

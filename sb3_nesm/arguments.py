@@ -94,7 +94,7 @@ def _check_policy_kwargs(kwargs: Any) -> None:
         raise ValueError(f"`policy_kwargs` must be a dict, not {kwargs!r}.")
     arch = kwargs.get("net_arch") or []
     for widths in (arch.get("pi"), arch.get("qf")) if isinstance(arch, dict) else (arch,):
-        if not isinstance(widths, list | tuple) or not all(isinstance(w, numbers.Integral) and w >= 1 for w in widths):
+        if not isinstance(widths, list | tuple) or not all(isinstance(w, numbers.Integral) and int(w) > 0 for w in widths):
             raise ValueError(f"`net_arch` must be a list of widths, or dict(pi=[...], qf=[...]), not {arch!r}.")
     if isinstance(kwargs.get("activation_fn"), str | nn.Module):
         raise ValueError(f"`activation_fn` must be a class, such as nn.ReLU, not {kwargs['activation_fn']!r}.")

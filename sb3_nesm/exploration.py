@@ -82,7 +82,9 @@ class DiscreteExplorer:
     """
 
     def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, optimism: float, rng: np.random.Generator):
-        self.policy, self.head, self.optimism = policy, policy.online, optimism
+        self.policy, self.optimism = policy, optimism
+        # The online network's jitter explores well, but it would overrule a user's prior for no good reason.
+        self.head = policy.online if policy.prior is None else policy.averaged
         n_actions = self.head.n_actions
         self.noise = HeldNoise(lambda: rng.gumbel(size=n_actions), n_envs, noise_hold, rng)
         self.counts = VisitCounts(n_actions) if optimism and VisitCounts.suits(policy.observation_space) else None
