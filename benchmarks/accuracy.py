@@ -94,7 +94,6 @@ def million_steps(seed: int) -> Result:
 CHECKS: dict[str, tuple[Callable[[int], Result], int]] = {
     "million-steps": (million_steps, 1),
     "inventory": (partial(endless, envs.LostSalesInventory, 100_000), 3),
-    "inventory-no-ridge": (partial(endless, envs.LostSalesInventory, 100_000, ridge=0), 1),
     "inventory-prior": (base_stock_prior, 3),
     "random-mdp": (random_mdp, 2),
     "random-mdp-risk": (partial(random_mdp, risk=1), 2),

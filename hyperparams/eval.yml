@@ -5,7 +5,7 @@ default:
   n_timesteps: 50000
 
 # Four gradient steps for each sample, with fresh targets for each 32 of them.
-CartPole-v1: &eager
+Acrobot-v1: &eager
   policy: MlpPolicy
   n_timesteps: 5000
   learning_starts: 128
@@ -13,8 +13,11 @@ CartPole-v1: &eager
   gradient_steps: 32
   target_update_interval: 8
 
-Acrobot-v1:
+CartPole-v1:
   <<: *eager
+  learning_starts: 64
+  damping: 0.002
+  weight_averaging: 0.3
 
 MountainCar-v0:
   <<: *eager

@@ -25,7 +25,7 @@ LEAST_WINDOWS = 8
 # Each target serves in this many batches, which halves the cost of computing targets.
 TARGET_USES = 2
 # The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
-MEASURE_EVERY, MEASURE_SPAN = 256, 0.05
+MEASURE_EVERY, MEASURE_SPAN = 256, 0.2
 # The temperatures and the observation normalisers move once in so many gradient steps.
 STEER_EVERY = 64
 

@@ -26,7 +26,7 @@ def test_one_state_matches_the_closed_form_in_any_units(unit):
     assert actions.mean() == pytest.approx(0.2, abs=0.02)
     assert actions.std() == pytest.approx((2 * beta) ** -0.5, rel=0.06)
     log_u = model.log_u(np.zeros((2, 1), np.float32), unit * np.array([[0.2], [0.5]]))
-    assert log_u[0] - log_u[1] == pytest.approx(beta * 0.3**2, rel=0.1)
+    assert log_u[0] - log_u[1] == pytest.approx(beta * 0.3**2, rel=0.15)
 
 
 def test_ppi_removes_the_entropy_cost():

@@ -52,7 +52,7 @@ def test_logged_masks_and_durations():
 def test_a_warm_start_with_box_actions():
     model = EVAL("MlpPolicy", Quadratic(10), seed=0)
     model.add_transitions(*collect(Quadratic(10), 500))
-    model.learn(1000)
+    model.learn(2500)
     assert model.predict(np.zeros(1, np.float32), deterministic=True)[0] == pytest.approx(2, abs=0.5)
 
 
