@@ -28,7 +28,9 @@ class JointActions:
             sizes = [2] * math.prod(space.shape or ())
         self.sizes, self.start, self.n = sizes, start, math.prod(sizes)
         if self.n > MAX_JOINT_ACTIONS:
-            raise ValueError(f"{space} has {self.n:,} joint actions, and EVAL takes at most {MAX_JOINT_ACTIONS:,}.")
+            raise ValueError(
+                f"The action space {space} has {self.n:,} joint actions: at most {MAX_JOINT_ACTIONS:,} fit."
+            )
         parts = np.indices(sizes).reshape(len(sizes), -1).T
         #: The environment's action for each number.
         self.table = (parts + start).astype(space.dtype).reshape(self.n, *(space.shape or ()))
@@ -38,6 +40,10 @@ class JointActions:
         """The numbers of a batch of the environment's actions."""
         parts = actions.reshape(-1, len(self.sizes)).astype(np.int64) - self.start
         return parts[:, 0] if len(self.sizes) == 1 else np.ravel_multi_index(tuple(parts.T), self.sizes)
+
+    def one_hot(self, action: np.ndarray) -> np.ndarray:
+        """True at the number of one of the environment's actions, and nowhere if it is none of them."""
+        return (self.table.reshape(self.n, -1) == action.ravel()).all(1)
 
     def check_masks(self, masks: Any, n: int, where: str, exempt: Any = False) -> np.ndarray:
         """

@@ -94,7 +94,9 @@ def _check_policy_kwargs(kwargs: Any) -> None:
         raise ValueError(f"`policy_kwargs` must be a dict, not {kwargs!r}.")
     arch = kwargs.get("net_arch") or []
     for widths in (arch.get("pi"), arch.get("qf")) if isinstance(arch, dict) else (arch,):
-        if not isinstance(widths, list | tuple) or not all(isinstance(w, numbers.Integral) and int(w) > 0 for w in widths):
+        if not isinstance(widths, list | tuple) or not all(
+            isinstance(w, numbers.Integral) and int(w) > 0 for w in widths
+        ):
             raise ValueError(f"`net_arch` must be a list of widths, or dict(pi=[...], qf=[...]), not {arch!r}.")
     if isinstance(kwargs.get("activation_fn"), str | nn.Module):
         raise ValueError(f"`activation_fn` must be a class, such as nn.ReLU, not {kwargs['activation_fn']!r}.")
@@ -148,8 +150,8 @@ def check_arguments(model: Any) -> None:
 def check_action_space(space: spaces.Space) -> None:
     """Raise a ``ValueError`` unless EVAL can act in this space."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
-        raise ValueError(f"EVAL only supports Discrete, MultiDiscrete, MultiBinary and Box actions, not {space}.")
+        raise ValueError(f"EVAL's action space must be Discrete, MultiDiscrete, MultiBinary or Box, not {space}.")
     if isinstance(space, spaces.Box) and not (space.is_bounded() and (space.low < space.high).all()):
         raise ValueError(
-            f"EVAL needs a bounded action box with low < high, since its prior is uniform over it, but got {space}."
+            f"EVAL needs a bounded action box with low < high, for a uniform prior, but the action space is {space}."
         )

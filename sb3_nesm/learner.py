@@ -187,9 +187,9 @@ class Learner(Collector):
             update_learning_rate(policy.optimizer, adaptation.learning_rate(estimates, encoder.weightless))
         else:  # a rollout may overshoot the budget
             update_learning_rate(policy.optimizer, self.lr_schedule(max(self._current_progress_remaining, 0.0)))
-        ridge = 0.0
         if encoder.normalizers and self._due(STEER_EVERY, n):
             encoder.observe(replay.sample_states()[0], recent_weight(estimates, STEER_EVERY, STATISTICS_SPAN))
+        ridge = 0.0
         if encoder.normalizers and encoder.weightless and policy.joint and self.beta == "auto":
             ridge = self.ridge * adaptation.overfitting_risk(estimates, targets.var(correction=0).item())
 

@@ -163,7 +163,7 @@ class FunctionSource(Source):
             if answer.size != self.action_space.low.size:
                 raise ValueError(f"The prior returned {answer!r}, which is no action of {self.action_space}")
         elif answer.shape == self.action_space.shape or answer.size == self.joint.table[0].size == 1 < self.joint.n:
-            matches = (self.joint.table.reshape(self.joint.n, -1) == answer.ravel()).all(1)
+            matches = self.joint.one_hot(answer)
             if not matches.any():
                 raise ValueError(f"The prior returned {answer!r}, which is no action of {self.action_space}")
             answer = matches

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from sb3_nesm.files import atomic_write
 from sb3_nesm.zoo.errors import InputError
 
 FORMAT_VERSION = 1
@@ -114,13 +115,10 @@ class Run:
 
         :param folder: the study's folder
         """
-        path = self.settings.path(folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
         content = {"format": FORMAT_VERSION, "digest": self.settings.digest, **vars(self)}
         content |= {"settings": vars(self.settings), "curve": vars(self.curve)}
-        partial = path.with_suffix(".part")
-        partial.write_text(json.dumps(content, default=repr) + "\n")
-        partial.replace(path)
+        with atomic_write(self.settings.path(folder)) as file:
+            file.write(f"{json.dumps(content, default=repr)}\n".encode())
 
     @classmethod
     def load(cls, path: Path) -> "Run":

@@ -106,7 +106,7 @@ def _actor(env: gym.Env, policy: Any, rng: np.random.Generator) -> Callable[[Any
     def act(obs: Any, step: int) -> Any:
         answer = np.asarray(ask(obs))
         if answer.shape == space.shape:
-            answer = (joint.table == answer).reshape(joint.n, -1).all(1)
+            answer = joint.one_hot(answer)
             if not answer.any():
                 raise ValueError(f"The policy returned no action of {space} at step {step}.")
         elif answer.shape != (joint.n,) or not (answer.min() >= 0 and abs(answer.sum() - 1) <= SUM_TOLERANCE):
