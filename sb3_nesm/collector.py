@@ -4,21 +4,25 @@ import io
 import pathlib
 from typing import Any, cast
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_wrapper
 
 from sb3_nesm.buffers import Annotations, DictWindowBuffer, WindowBuffer
 from sb3_nesm.exploration import BoxExplorer, DiscreteExplorer
 from sb3_nesm.files import atomic_write
 from sb3_nesm.guards import check_durations, check_finite
+from sb3_nesm.monitor import EndlessMonitor
 from sb3_nesm.observations import map_obs, to_tensor
 from sb3_nesm.persistence import check_buffer
 from sb3_nesm.policies import EVALPolicy
@@ -49,6 +53,12 @@ class Collector(OffPolicyAlgorithm):
     _follows = False
     #: Whether the environments may have moved past ``_last_obs``: a step was begun and never stored.
     _step_lost = False
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if monitor_wrapper and isinstance(env, gym.Env) and not is_wrapped(env, Monitor):
+            env = EndlessMonitor(env)
+        return OffPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
         # SB3 takes `n_steps` for a request for its own buffer, and builds the policy from `policy_kwargs` alone.

@@ -238,6 +238,13 @@ def test_an_endless_task_is_logged(tmp_path):
     assert {"train/loss", "train/n_updates", "train/learning_rate", "train/ppi_swaps"} <= set(header)
 
 
+def test_episodes_are_reported_without_keeping_every_reward():
+    model = EVAL("MlpPolicy", "CartPole-v1", seed=0).learn(200)
+    assert len(model.ep_info_buffer) > 2 and all(episode["r"] == episode["l"] > 5 for episode in model.ep_info_buffer)
+    monitor = EVAL("MlpPolicy", Matching(), seed=0).learn(64).get_env().envs[0]
+    assert len(monitor.rewards) == 64 and len(list(monitor.rewards)) == 1
+
+
 def test_tensorboard(tmp_path):
     EVAL("MlpPolicy", Matching(), tensorboard_log=str(tmp_path), seed=0).learn(1100)
     (events,) = (tmp_path / "EVAL_1").iterdir()
