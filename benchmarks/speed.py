@@ -1,5 +1,5 @@
 """
-Time EVAL beside SB3's and SBX's DQN and SAC: ``python benchmarks/speed.py [--only WORD ...] [--out FILE]``.
+Time EVAL beside SB3's and SBX's DQN and SAC: ``python benchmarks/speed.py [--only PATTERN ...] [--out FILE]``.
 
 Everything runs on one core, at equal width, batch, ``train_freq`` and gradient steps. The contenders take turns, and
 each keeps its best time, so that a passing load on the machine hits them alike. Ratios above 1 favour EVAL.
@@ -11,6 +11,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import resource
 import tempfile
 import time
@@ -194,13 +195,13 @@ RATIOS = [("SB3", "EVAL"), ("SBX", "EVAL"), ("SBX", "compiled"), ("EVAL at 10k",
 def main() -> None:
     """Print each row as it ends, and keep it in the output file."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], help="Run the rows whose name holds one of these")
+    parser.add_argument("--only", nargs="+", default=[""], help="Run the rows whose name matches one of these patterns")
     parser.add_argument("--out", type=Path, help="A JSON file to update with the results")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     results = json.loads(args.out.read_text("utf-8")) if args.out and args.out.exists() else {}
     for name, (unit, measure) in ROWS.items():
-        if not any(word in name for word in args.only):
+        if not any(re.search(pattern, name) for pattern in args.only):
             continue
         values = {who: round(value * UNITS[unit], 2) for who, value in measure().items()}
         ratios = [f"{a}/{b} {values[a] / values[b]:.2f}" for a, b in RATIOS if a in values and b in values]

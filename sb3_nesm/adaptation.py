@@ -31,6 +31,12 @@ def recent_weight(estimates: Estimates, steps: int, span: float) -> float:
     return steps / (steps + span * estimates.updates)
 
 
+def variance(x: np.ndarray) -> float:
+    """numpy's ``var``, at a third of its overhead."""
+    deviations = x - x.sum() / x.size
+    return float(np.vdot(deviations, deviations)) / x.size
+
+
 def learning_rate(estimates: Estimates, shallow: bool) -> float:
     """
     The default learning rate. It falls as experience and updates both grow, and needs no budget.
@@ -64,17 +70,17 @@ def update_scale(
     :param weight: Their weight in the running moments
     :param beta: β, if it is fixed
     """
-    rewards, durations = windows.rewards.astype(np.float64), windows.durations
+    rewards, durations = windows.rewards.ravel().astype(np.float64), windows.durations.ravel()
     if windows.terminated.any():
-        rewards += reset_reward * windows.terminated
+        rewards[windows.terminated.ravel()] += reset_reward
         estimates.first_ending = estimates.first_ending or estimates.age
-    estimates.duration_mean += weight * (float(durations.mean()) - estimates.duration_mean)
-    step_time, batch_mean = estimates.duration_mean or 1.0, float(rewards.mean())
+    estimates.duration_mean += weight * (float(durations.sum()) / len(durations) - estimates.duration_mean)
+    step_time, batch_mean = estimates.duration_mean or 1.0, float(rewards.sum()) / len(rewards)
     if step_time != 1:  # what a step earns by merely lasting longer is no spread
         rewards -= batch_mean / step_time * durations
     shift = batch_mean - estimates.reward_mean
     estimates.reward_mean += weight * shift
-    estimates.reward_variance += weight * (float(rewards.var()) + (1 - weight) * shift**2 - estimates.reward_variance)
+    estimates.reward_variance += weight * (variance(rewards) + (1 - weight) * shift**2 - estimates.reward_variance)
 
     mean, spread = estimates.reward_mean, math.sqrt(estimates.reward_variance)
     scale = math.hypot(mean, spread) if estimates.first_ending or spread <= 1e-9 * abs(mean) else spread

@@ -161,7 +161,6 @@ class EVAL(Learner):
                 check_action_space(self.action_space)
             raise
         self.__dict__.update(arguments)
-        self.format_version = MODEL_FORMAT
         self._starts = StartStates()
         if _init_setup_model:
             if env is None:
@@ -172,6 +171,7 @@ class EVAL(Learner):
                 require_compiler()
 
     def _setup_model(self) -> None:
+        self.format_version = MODEL_FORMAT
         check_action_space(self.action_space)
         check_arguments(self)
         if not issubclass(self.policy_class, EVALPolicy):

@@ -46,6 +46,9 @@ class Annotations(NamedTuple):
     next_masks: np.ndarray | None = None
 
 
+_NO_ANNOTATIONS = Annotations()
+
+
 class WindowBuffer(ReplayBuffer):
     """
     SB3's buffer, with its arguments, that also knows which steps follow each other.
@@ -79,7 +82,7 @@ class WindowBuffer(ReplayBuffer):
         self.annotations = Annotations()
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        row, notes, self.annotations = self.pos, self.annotations, Annotations()
+        row, notes, self.annotations = self.pos, self.annotations, _NO_ANNOTATIONS
         self.follows[row], self.log_mu[row], self.durations[row] = notes.follows, notes.log_mu, notes.durations
         if notes.masks is not None and self.masks is None:
             self.masks = np.zeros((self.buffer_size, self.n_envs, 2, notes.masks.shape[-1]), dtype=bool)
@@ -91,7 +94,17 @@ class WindowBuffer(ReplayBuffer):
             self.last_observations.pop(row, None)
             if self.size() and not np.array_equal(self.observations[row].ravel(), np.ravel(obs)):
                 self.last_observations[(row - 1) % self.buffer_size] = self.observations[row].copy()
-        super().add(obs, next_obs, action, reward, done, infos)
+        if self.optimize_memory_usage or isinstance(obs, dict):
+            super().add(obs, next_obs, action, reward, done, infos)
+            return
+        # The same without SB3's copies, in half the time. Its arrays start a Discrete value's row with an extra axis.
+        shape = self.observations.shape[1:]
+        self.observations[row], self.next_observations[row] = obs.reshape(shape), next_obs.reshape(shape)
+        self.actions[row], self.rewards[row], self.dones[row] = action.reshape(self.n_envs, -1), reward, done
+        if self.handle_timeout_termination:
+            self.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        self.pos = (row + 1) % self.buffer_size
+        self.full = self.full or not self.pos
 
     def reset(self) -> None:
         super().reset()
@@ -109,10 +122,11 @@ class WindowBuffer(ReplayBuffer):
         oldest, size = (self.pos + 1, self.buffer_size - 1) if self.full else (0, self.pos)
         first, envs = np.divmod(rng.integers(size * self.n_envs, size=n_windows), self.n_envs)
         order = first + np.arange(length)[:, None]
-        order[order >= size] %= size
-        rows = order + oldest
-        rows[rows >= self.buffer_size] -= self.buffer_size
-        slots = rows * self.n_envs + envs
+        if first.max() + length > size:
+            order[order >= size] %= size
+        slots = (order + oldest) * self.n_envs + envs
+        if oldest:
+            slots[slots >= self.dones.size] -= self.dones.size
         flat = slots.ravel()
 
         done = self.dones.take(slots) > 0

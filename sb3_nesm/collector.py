@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
@@ -42,6 +41,7 @@ class Collector(OffPolicyAlgorithm):
     prior_smoothing: float | None
     noise_hold: int
     optimism: float
+    compile: bool
     #: Whether the model learned from observations that ``VecNormalize`` had normalised.
     needs_vec_normalize = False
     #: The environment's own observation space, if SB3 transposes its images for the policy.
@@ -83,9 +83,9 @@ class Collector(OffPolicyAlgorithm):
         # A generator of its own, so that an evaluation between steps leaves the run as it is.
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self._explorer: DiscreteExplorer | BoxExplorer = (
-            DiscreteExplorer(self.policy, self.n_envs, self.noise_hold, self.optimism, self._rng)
+            DiscreteExplorer(self.policy, self.n_envs, self.noise_hold, self.optimism, self._rng, self.compile)
             if self.policy.joint
-            else BoxExplorer(self.policy, self.n_envs, self.noise_hold, self._rng)
+            else BoxExplorer(self.policy, self.n_envs, self.noise_hold, self._rng, self.compile)
         )
 
     def _excluded_save_params(self) -> list[str]:
@@ -133,6 +133,7 @@ class Collector(OffPolicyAlgorithm):
         """One of SB3's rollouts. The log is also written when no episode has ended for long."""
         if log_interval and self._unlogged_steps >= log_interval * STEPS_PER_LOG * self.n_envs:
             self.dump_logs()
+        self._explorer.behaviour.rebind()
         env, train_freq = cast(VecEnv, self.env), cast(TrainFreq, self.train_freq)
         return self.collect_rollouts(env, callback, train_freq, self.replay_buffer, self.action_noise, 0, log_interval)
 
@@ -148,8 +149,7 @@ class Collector(OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         """An untrained network's outputs are zero, so the warm-up samples from the prior."""
         self._step_lost, self._where = True, f"at step {self.num_timesteps + n_envs}"
-        with th.inference_mode():
-            actions, stored, self._log_mu = self._explorer.act(self._last_obs, self._base, action_noise)
+        actions, stored, self._log_mu = self._explorer.act(self._last_obs, self._base, action_noise)
         return actions, stored
 
     def _store_transition(
@@ -166,13 +166,10 @@ class Collector(OffPolicyAlgorithm):
         check_finite(raw_reward, "reward", where)
         check_finite(new_obs if normalizer is None else normalizer.get_original_obs(), "observation", where)
         ended = dones.nonzero()[0].tolist()
-        for info in (infos[i] for i in ended if "terminal_observation" in infos[i]):
-            last = map_obs(lambda part: np.array(part)[None], info["terminal_observation"])
-            check_finite(last, "observation", where)
-            if info.get("TimeLimit.truncated"):  # it will be bootstrapped from
-                self._read_base(last, None, where)
+        for i in ended:
+            self._check_ending(infos[i], where)
         durations: Any = 1.0
-        if timed := any("duration" in info for info in infos):
+        if timed := [info for info in infos if "duration" in info]:
             durations = check_durations([info.get("duration", 1.0) for info in infos], where)
 
         masks = next_masks = self._read_masks(where)
@@ -187,7 +184,11 @@ class Collector(OffPolicyAlgorithm):
                 f"{type(replay_buffer).__name__} cannot hold {'durations' if timed else 'action masks'}: "
                 "leave `replay_buffer_class` out, or derive it from sb3_nesm.buffers.WindowBuffer."
             )
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if ended or normalizer is not None:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        else:  # SB3 would copy the observations, which it changes only in those cases
+            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
         self._masks, self._base, self._follows, self._step_lost = masks, base, True, False
         if ended:
             self._note_starts(ended)
@@ -195,6 +196,13 @@ class Collector(OffPolicyAlgorithm):
         self._unlogged_steps += len(infos)
         self._reward_sum += sum(raw_reward.tolist())
         self._time_sum += float(durations.sum()) if timed else len(infos)
+
+    def _check_ending(self, info: dict[str, Any], where: str) -> None:
+        if "terminal_observation" in info:
+            last = map_obs(lambda part: np.array(part)[None], info["terminal_observation"])
+            check_finite(last, "observation", where)
+            if info.get("TimeLimit.truncated"):  # it will be bootstrapped from
+                self._read_base(last, None, where)
 
     def _note_wrappers(self) -> None:
         """Remember what lies between the environment and the policy, for a model that is later loaded without it."""

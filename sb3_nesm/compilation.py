@@ -1,11 +1,26 @@
-"""Turning a function that trains a network into one compiled graph."""
+"""Turning a function of batches into one compiled graph, which is then replayed on fixed memory."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch as th
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sb3_nesm.heads.base import Head
 
 Step = Callable[..., Sequence[th.Tensor]]
+
+# Threads cost a fused kernel more than they save. Large products and convolutions still use them.
+OPTIONS: dict[str, Any] = {
+    "cpp.threads": 1,
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "size_asserts": False,
+    "assert_indirect_indexing": False,
+}
 
 
 def require_compiler() -> None:
@@ -21,49 +36,131 @@ def require_compiler() -> None:
         ) from error
 
 
-def compile_step(step: Step, state: list[th.Tensor], batch: Sequence[th.Tensor]) -> Step:
-    """
-    Record what ``step(*batch)`` does, autograd's backward pass included, and compile that.
+def suits_graph(head: Head) -> bool:
+    """Whether a pass through this network is mostly overhead, so that it pays to compile more than its training."""
+    return (head.encoder.vector or head.encoder.lookup) and next(head.parameters()).is_cpu
 
-    :param step: A function of a batch of tensors
-    :param state: The other tensors that it reads or changes. They are left as they were.
-    :param batch: An example, which fixes the shapes
-    :return: A function of ``(*state, *batch)``
-    """
-    from torch import _inductor  # slow to import
-    from torch.fx.experimental.proxy_tensor import make_fx
 
-    require_compiler()
-    before = [tensor.detach().clone() for tensor in state]
-    try:
-        graph = make_fx(lambda *tensors: step(*tensors[len(state) :]))(*state, *batch)
-    finally:
+class BatchGraph:
+    """
+    Applies a function to one batch of rows after another. What it does is traced once, autograd included.
+
+    :param function: Takes a batch of each column, and returns tensors with at least one axis
+    :param state: The other tensors that it reads or changes. Tracing leaves them as they were.
+    :param columns: Examples, with any number of rows
+    :param rows: The rows in a batch
+    :param slots: The most batches that are copied in at once
+    """
+
+    def __init__(self, function: Step, state: list[th.Tensor], columns: Sequence[th.Tensor], rows: int, slots: int):
+        from torch import _inductor  # slow to import
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        from sb3_nesm.products import DECOMPOSITIONS
+
+        require_compiler()
+        self.rows, self.slots = rows, slots
+        device, n_state = columns[0].device, len(state)
+        #: What the graph reads and writes. Rows past the end of a call's columns hold older ones.
+        self.inputs = [column[th.arange(rows * slots, device=device) % len(column)] for column in columns]
+        batch, before = [column[:rows].clone() for column in self.inputs], [x.detach().clone() for x in state]
+        try:
+            traced: Any = make_fx(lambda *tensors: tuple(function(*tensors[n_state:])))(*state, *batch)
+        finally:
+            with th.no_grad():
+                th._foreach_copy_(state, before)
+        results = [node.meta["val"] for node in traced.graph.output_node().args[0]]
+        self.outputs = [th.zeros(slots * len(x), *x.shape[1:], dtype=x.dtype, device=device) for x in results]
+        self.slot = th.zeros(1, dtype=th.long, device=device)
+
+        def on_next_batch(slot: th.Tensor, *tensors: th.Tensor) -> tuple[()]:
+            stacks = [tensor.view(slots, -1, *tensor.shape[1:]) for tensor in tensors[n_state:]]
+            results = traced(*tensors[:n_state], *(stack[slot][0] for stack in stacks[: len(batch)]))
+            for stack, result in zip(stacks[len(batch) :], results, strict=True):
+                stack.index_put_((slot,), result[None])
+            slot.add_(1).remainder_(slots)
+            return ()
+
+        decompositions = DECOMPOSITIONS if device.type == "cpu" else None
         with th.no_grad():
-            th._foreach_copy_(state, before)
-    inputs: list[Any] = [tensor.detach() for tensor in (*state, *batch)]
-    graph = make_fx(graph, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
-    options = {"cpp_wrapper": batch[0].device.type == "cpu", "size_asserts": False}
-    return _inductor.compile(graph, inputs, options=options)  # type: ignore[no-any-return]
+            arguments: list[Any] = self._arguments(state)
+            graph = make_fx(on_next_batch, decompositions, "fake", _allow_non_fake_inputs=True)(*arguments)
+            self._compiled = _inductor.compile(graph, arguments, options=OPTIONS)
+        self._addresses: list[int] = []
+
+    def _arguments(self, state: list[th.Tensor]) -> list[th.Tensor]:
+        return [self.slot, *(tensor.detach() for tensor in state), *self.inputs, *self.outputs]
+
+    def bind(self, state: list[th.Tensor]) -> None:
+        """Make ``run`` work on the memory that these tensors have now."""
+        addresses = [tensor.data_ptr() for tensor in state]
+        if addresses != self._addresses:
+            self._addresses, self._call = addresses, partial(self._compiled, *self._arguments(state))
+            self._launches: list[Callable[[], Any]] = [self._record]
+
+    def _record(self) -> None:
+        self._launches = (_record_cuda if self.slot.is_cuda else _record_cpu)(self._call)
+
+    def run(self) -> None:
+        """Apply the function to the next batch of ``inputs``."""
+        for launch in self._launches:
+            launch()
+
+    def __call__(self, state: list[th.Tensor], *columns: th.Tensor) -> Sequence[th.Tensor]:
+        """The results of all the batches, joined. They hold until the next call."""
+        length, capacity = len(columns[0]), self.rows * self.slots
+        if length > capacity:
+            pieces = zip(*(column.split(capacity) for column in columns), strict=True)
+            results = [[result.clone() for result in self(state, *piece)] for piece in pieces]
+            return [th.cat(parts) for parts in zip(*results, strict=True)]
+        self.bind(state)
+        th._foreach_copy_([column[:length] for column in self.inputs], columns)
+        self.slot.zero_()
+        for _ in range(0, length, self.rows):
+            self.run()
+        return [output[: length * len(output) // capacity] for output in self.outputs]
 
 
-class CudaGraph:
+def _record_cuda(call: Callable[[], Any]) -> list[Callable[[], Any]]:
+    """Make a call, and return what repeats it with a single launch."""
+    call()
+    graph = th.cuda.CUDAGraph()
+    with th.cuda.graph(graph):
+        call()
+    return [graph.replay]
+
+
+def _record_cpu(call: Callable[[], Any]) -> list[Callable[[], Any]]:
     """
-    Runs a step once as it is, and from then on replays a capture of it with a single launch.
+    Make a call, and return what repeats it: its compiled kernels on the same memory, unless it needs more than those.
 
-    :param step: A function of a batch of CUDA tensors
+    Allocating that memory again and passing through torch's wrappers would take as long as a small network's kernels.
     """
+    from torch._inductor.codecache import PyCodeCache
 
-    def __init__(self, step: Step):
-        self.step = step
-        self.graph: Any = None
+    launches: list[Callable[[], Any]] = []
+    thread = threading.get_ident()
 
-    def __call__(self, *batch: th.Tensor) -> Sequence[th.Tensor]:
-        if self.graph is None:
-            outputs = self.step(*batch)
-            self.inputs, self.graph = [tensor.clone() for tensor in batch], th.cuda.CUDAGraph()
-            with th.cuda.graph(self.graph):
-                self.outputs = self.step(*self.inputs)
-            return outputs
-        th._foreach_copy_(self.inputs, batch)
-        self.graph.replay()
-        return [output.clone() for output in self.outputs]
+    def noting(kernel: Callable[..., None], *arguments: Any) -> None:
+        if threading.get_ident() == thread:
+            launches.append(partial(kernel, *arguments))
+        kernel(*arguments)
+
+    with ExitStack() as stack, _Watcher() as watcher:
+        for names in map(vars, PyCodeCache.modules):
+            kernels = {name: partial(noting, value) for name, value in names.items() if name.startswith("cpp_fused")}
+            stack.enter_context(mock.patch.dict(names, kernels))
+        call()
+    return launches if launches and not watcher.operators else [call]
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes the operators that torch runs itself, such as convolutions and random draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[Any] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators.append(operator)
+        return operator(*args, **kwargs or {})

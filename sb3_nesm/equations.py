@@ -1,5 +1,5 @@
 """
-The equations of EVAL, as pure functions of tensors.
+The equations of EVAL, as pure functions: of tensors next to the networks, and of arrays from there to the targets.
 
 Everything is in log space: ``q`` is (1/β) log u and ``v`` is (1/β) log χ. ``tilt`` is the product κβ of the risk and β.
 """
@@ -7,6 +7,7 @@ Everything is in log space: ``q`` is (1/β) log u and ``v`` is (1/β) log χ. ``
 import math
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch.nn import functional as F
 
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 MAX_LOG_RATIO = 4.0
 # The loss on u cannot represent more than this in single precision, once squared.
 MAX_LOG_U = 20.0
-# What F.mse_loss calls, after checks that take longer than the loss. Its reduction 1 is the mean.
+# What F.mse_loss calls, after checks that take longer than the loss. Its reduction 0 is none.
 _mse: Any = th._C._nn.mse_loss
 
 
@@ -28,75 +29,75 @@ def log_posterior(q: th.Tensor, log_prior: th.Tensor | float, beta: float) -> th
     return (beta * q + log_prior).log_softmax(-1)
 
 
-def risk_mean(x: th.Tensor, tilt: float) -> th.Tensor:
-    """(1/κβ) log mean exp(κβ x): the plain mean at κ = 0."""
+def risk_mean(x: np.ndarray, tilt: float) -> Any:
+    """(1/κβ) log mean exp(κβ x) over the last axis: the plain mean at κ = 0."""
     if tilt == 0:
-        return x.mean()
-    return (((tilt * x.double()).flatten().logsumexp(0) - math.log(x.numel())) / tilt).to(x.dtype)
+        return x.sum(-1) / x.shape[-1]
+    tilted = tilt * x.astype(np.float64)
+    top = tilted.max(-1)
+    return (top + np.log(np.exp(tilted - top[..., None]).mean(-1))) / tilt
 
 
-def terminal_value(v_start: th.Tensor, reset_reward: float, reset_delay: float, theta: float, tilt: float) -> th.Tensor:
+def terminal_value(v_start: np.ndarray, reset_reward: float, reset_delay: float, theta: float, tilt: float) -> float:
     """An ending is ``reset_delay`` steps of zero reward, and then a restart."""
-    return risk_mean(v_start, tilt) + (reset_reward - reset_delay * theta)
+    return float(risk_mean(v_start, tilt)) + reset_reward - reset_delay * theta
 
 
 def residual(
-    reward: th.Tensor, duration: th.Tensor, theta: float, v_next: th.Tensor, q: th.Tensor, scale: float = 1.0
-) -> th.Tensor:
+    reward: np.ndarray, duration: np.ndarray, theta: float, v_next: np.ndarray, q: np.ndarray, scale: float = 1.0
+) -> np.ndarray:
     """δ = r − θ·duration + V(s') − Q(s,a), which is (1/β) log(û/u). Values are in units of ``scale``."""
     return (reward - theta * duration) / scale + v_next - q
 
 
-def rate_correction(delta: th.Tensor, duration: th.Tensor, tilt: float) -> th.Tensor:
+def rate_correction(delta: np.ndarray, duration: np.ndarray, tilt: float) -> Any:
     """
-    Newton's step in θ towards mean exp(κβδ) = 1, or mean δ = 0 at κ = 0.
+    Newton's step in θ towards mean exp(κβδ) = 1, or mean δ = 0 at κ = 0. Steps are the last axis.
 
     With κ = 1 and unit durations it lands on the paper's estimate, exp(βθ) = mean of exp(βr) χ(s') / u(s,a).
     """
-    if tilt == 0:
-        excess, time = delta.sum(), duration.sum()
-    else:
-        excess, time = risk_mean(delta, tilt), ((tilt * delta).flatten().softmax(0) * duration.flatten()).sum()
-    return th.where(time > 0, excess / time, 0.0)
+    excess = risk_mean(delta, tilt)
+    time = risk_mean(duration * np.exp(tilt * (delta - excess[..., None])) if tilt else duration, 0)
+    return excess / np.where(time > 0, time, np.inf)
 
 
-def trace_coefficient(log_pi: th.Tensor, log_mu: th.Tensor) -> th.Tensor:
+def trace_coefficient(log_pi: np.ndarray, log_mu: np.ndarray) -> np.ndarray:
     """min(1, π/μ). An unknown μ is stored as +∞, which cuts the trace."""
-    return (log_pi - log_mu).clamp(min=-30.0, max=0.0).exp()
+    return np.exp((log_pi - log_mu).clip(-30.0, 0.0))
 
 
-def traced_residual(delta: th.Tensor, carry: th.Tensor) -> th.Tensor:
+def traced_residual(delta: np.ndarray, carry: np.ndarray) -> np.ndarray:
     """
     Δ[t] = δ[t] + carry[t]·Δ[t+1], along the first axis.
 
     At κ = 0 every δ has mean zero at the fixed point, so the sum is unbiased whichever policy chose the actions.
     """
-    total = delta.clone()
-    steps, carries = total.unbind(), carry.unbind()
-    for t in reversed(range(len(steps) - 1)):
-        steps[t].addcmul_(carries[t], steps[t + 1])
+    total, carry, reach = delta.copy(), carry[:-1], 1
+    while reach < len(total):  # each pass doubles the steps summed
+        total[:-reach] += carry * total[reach:]
+        carry, reach = carry[:-reach] * carry[reach:], 2 * reach
     return total
 
 
-def on_policy_weights(trace: th.Tensor, carry: th.Tensor) -> th.Tensor:
+def on_policy_weights(trace: np.ndarray, carry: np.ndarray) -> np.ndarray:
     """w[t] = trace[t] + carry[t−1]·w[t−1]: large where the policy would have taken this action and those before it."""
-    return traced_residual(trace.flip(0), carry.roll(1, 0).flip(0)).flip(0)
+    return traced_residual(trace[::-1], np.roll(carry, 1, 0)[::-1])[::-1]
 
 
 def squared_loss(q: th.Tensor, target: th.Tensor) -> th.Tensor:
-    """δ², which is least where mean δ = 0. ``q`` may hold a column for each of several critics."""
-    return _mse(q, target, 1)
+    """δ² for each step, whose mean is least where mean δ = 0. ``q`` may hold a column for each of several critics."""
+    return _mse(q, target, 0)
 
 
 def risk_loss(q: th.Tensor, target: th.Tensor, tilt: th.Tensor) -> th.Tensor:
     """
-    2 (exp(κβδ) − κβδ − 1) / (κβ)², which tends to δ² as κ → 0 and is least where mean exp(κβδ) = 1.
+    2 (exp(κβδ) − κβδ − 1) / (κβ)², which tends to δ² as κ → 0 and whose mean is least where mean exp(κβδ) = 1.
 
     A batch that would overflow is scaled down as a whole, which shortens the step and keeps its direction.
     """
     x = tilt * (target - q).double()
     shift = (x.detach().flatten().logsumexp(0) - math.log(x.numel()) - MAX_LOG_RATIO).clamp(min=0)
-    return (2 * ((x - shift).exp() - (x + 1) * (-shift).exp()).mean() / tilt**2).to(q.dtype)
+    return (2 * ((x - shift).exp() - (x + 1) * (-shift).exp()) / tilt**2).to(q.dtype)
 
 
 def u_loss(q: th.Tensor, target: th.Tensor, beta: th.Tensor) -> th.Tensor:

@@ -1,13 +1,16 @@
 """The behaviour policy: a softer copy of the policy, with noise that persists, and optimism where states repeat."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 
+from sb3_nesm.compilation import BatchGraph, suits_graph
+from sb3_nesm.heads.base import Head
 from sb3_nesm.observations import Obs, leaves, to_tensor
 from sb3_nesm.policies import EVALPolicy
 
@@ -70,6 +73,42 @@ class VisitCounts:
         return [self.table[key] for key in keys]
 
 
+class Behaviour:
+    """
+    Gives a network's ``behaviour`` as arrays, which hold until the next call.
+
+    :param head: The network
+    :param device: Where it is
+    :param compile: Whether to run it as a compiled graph, where that pays
+    """
+
+    def __init__(self, head: Head, device: th.device, compile: bool):
+        self.head, self.device, self.compile = head, device, compile and suits_graph(head)
+        self.graph: BatchGraph | None = None
+
+    def rebind(self) -> None:
+        """Follow weights that have moved to other memory, as they do in ``load_from_vector`` and in a deep copy."""
+        if self.graph:
+            self.graph.bind(self.head.tensors)
+            self.obs, self.outputs = self.graph.inputs[0].numpy(), [part.numpy() for part in self.graph.outputs]
+
+    def __call__(self, obs: Any, base: Sequence[th.Tensor] = ()) -> list[np.ndarray]:
+        if not self.compile:
+            with th._C._InferenceMode(True):  # th.inference_mode(), less a tenth of the cost of acting
+                return [part.numpy(force=True) for part in self.head.behaviour(to_tensor(obs, self.device), *base)]
+        if self.graph is None:
+            with th.no_grad():
+                self.graph = BatchGraph(
+                    self.head.behaviour, self.head.tensors, (th.from_numpy(obs), *base), len(obs), 1
+                )
+            self.rebind()
+        self.obs[:] = obs
+        if base:
+            th._foreach_copy_(self.graph.inputs[1:], list(base))
+        self.graph.run()
+        return self.outputs
+
+
 class DiscreteExplorer:
     """
     Takes argmax(logits + Gumbel noise), which samples the softmax while letting the noise persist.
@@ -79,13 +118,16 @@ class DiscreteExplorer:
     :param noise_hold: The most steps that noise is kept
     :param optimism: The bonus for rarely tried actions, in units of the reward scale
     :param rng: The source of randomness
+    :param compile: Whether to compile the network
     """
 
-    def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, optimism: float, rng: np.random.Generator):
+    def __init__(
+        self, policy: EVALPolicy, n_envs: int, noise_hold: int, optimism: float, rng: np.random.Generator, compile: bool
+    ):
         self.policy, self.optimism = policy, optimism
         # The online network's jitter explores well, but it would overrule a user's prior for no good reason.
-        self.head = policy.online if policy.prior is None else policy.averaged
-        n_actions = self.head.n_actions
+        self.behaviour = Behaviour(policy.online if policy.prior is None else policy.averaged, policy.device, compile)
+        n_actions = policy.online.n_actions
         self.noise = HeldNoise(lambda: rng.gumbel(size=n_actions), n_envs, noise_hold, rng)
         self.counts = VisitCounts(n_actions) if optimism and VisitCounts.suits(policy.observation_space) else None
         self.envs = np.arange(n_envs)
@@ -93,7 +135,7 @@ class DiscreteExplorer:
     def act(self, obs: Any, base: Any, action_noise: ActionNoise | None) -> tuple[Any, Any, Any]:
         """The actions for the environments, the same for the buffer, and their log-probabilities."""
         policy = self.policy
-        preferences = self.head.preferences(to_tensor(obs, policy.device)).numpy(force=True)
+        (preferences,) = self.behaviour(obs)
         if self.counts is not None:
             counts = self.counts.rows(obs)
             # An untried action comes first, however bad it looks from other states.
@@ -118,17 +160,17 @@ class BoxExplorer:
     :param n_envs: The number of environments
     :param noise_hold: The most steps that noise is kept
     :param rng: The source of randomness
+    :param compile: Whether to compile the network
     """
 
-    def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, rng: np.random.Generator):
-        self.policy, self.head = policy, policy.online
-        self.noise = HeldNoise(lambda: rng.standard_normal(self.head.action_dim), n_envs, noise_hold, rng)
+    def __init__(self, policy: EVALPolicy, n_envs: int, noise_hold: int, rng: np.random.Generator, compile: bool):
+        self.policy, self.behaviour = policy, Behaviour(policy.online, policy.device, compile)
+        self.noise = HeldNoise(lambda: rng.standard_normal(policy.online.action_dim), n_envs, noise_hold, rng)
 
     def act(self, obs: Any, base: Any, action_noise: ActionNoise | None) -> tuple[Any, Any, Any]:
         """The actions for the environments, the same scaled to [−1, 1], and their log-densities before the squash."""
         policy, estimates = self.policy, self.policy.estimates
-        gaussian = self.head.gaussian(self.head.features(to_tensor(obs, policy.device)), base)
-        mean, log_std = (part.numpy(force=True) for part in gaussian)
+        mean, log_std = self.behaviour(obs, base or ())
         log_std = log_std + 0.5 * math.log(estimates.sharpness / estimates.behaviour_sharpness)
         noise = self.noise.step()
         scaled = np.tanh(mean + np.exp(log_std) * noise)

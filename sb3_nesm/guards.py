@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sb3_nesm.observations import leaves
-
 
 def check_finite(values: Any, what: str, where: str) -> None:
     """
@@ -16,12 +14,14 @@ def check_finite(values: Any, what: str, where: str) -> None:
     :param what: What they are, as in "reward"
     :param where: Completes the sentence, as in "at step 12"
     """
-    for array in leaves(values):
-        if array.dtype.kind != "f":
-            continue
+    if isinstance(values, dict):
+        for array in values.values():
+            check_finite(array, what, where)
+    elif values.dtype.kind == "f" and not (
         # For a few numbers Python's own sum is several times quicker than numpy's.
-        if not (math.isfinite(sum(array.ravel().tolist())) if array.size <= 64 else np.isfinite(array).all()):
-            raise ValueError(f"The {what} is {'NaN' if np.isnan(array).any() else 'infinite'} {where}.")
+        math.isfinite(sum(values.ravel().tolist())) if values.size <= 64 else np.isfinite(values).all()
+    ):
+        raise ValueError(f"The {what} is {'NaN' if np.isnan(values).any() else 'infinite'} {where}.")
 
 
 def check_durations(durations: Any, where: str) -> np.ndarray:

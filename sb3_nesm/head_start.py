@@ -6,7 +6,6 @@ Each is a term added to the residual. All fade to exactly zero with the model's 
 
 import numpy as np
 import torch as th
-from torch.nn import functional as F
 
 from sb3_nesm.actions import JointActions
 from sb3_nesm.buffers import Windows
@@ -29,23 +28,23 @@ def strength(estimates: Estimates, automatic: bool) -> float:
     return max(0.0, 1 - (estimates.age / steps) ** 2)
 
 
-def damping_term(steps: Steps) -> th.Tensor:
+def damping_term(steps: Steps) -> np.ndarray:
     """Pulls V(s') to the mean V. As a discount does, it keeps errors from travelling far."""
-    pull = F.leaky_relu(steps.v_next - steps.evaluation.value.mean(), BAD_NEWS_SHARE)
-    return th.where(steps.terminated, 0.0, -pull)
+    shortfall = steps.evaluation.value.sum() / steps.v_next.size - steps.v_next
+    return np.where(steps.terminated, 0.0, np.minimum(shortfall, BAD_NEWS_SHARE * shortfall))
 
 
-def delay_refund(steps: Steps, duration: th.Tensor, estimates: Estimates) -> th.Tensor:
+def delay_refund(steps: Steps, duration: np.ndarray, estimates: Estimates) -> np.ndarray:
     """Prices the reset delay at the rate really earned. An early θ is too hopeful, which makes stalling look good."""
-    earned = steps.reward.sum() / duration.sum().clamp(min=1e-6)
+    earned = float(steps.reward.sum()) / max(float(duration.sum()), 1e-6)
     return (duration - steps.duration) * ((estimates.theta - earned) / estimates.scale)
 
 
-def novelty(replay: Replay) -> th.Tensor:
+def novelty(replay: Replay) -> np.ndarray:
     """Each observation's distance from the mean in standard deviations, less the average, so that θ is left alone."""
     encoder = replay.policy.lagged.encoder
-    distance = th.cat([encoder.squared_distance(chunk.obs) for _, chunk in replay.chunks()]).sqrt()
-    return (distance - distance.mean()).view(replay.shape)
+    distance = th.cat([encoder.squared_distance(chunk.obs) for chunk in replay.chunks()]).sqrt()
+    return (distance - distance.mean()).view(replay.shape).numpy(force=True)
 
 
 def update_curiosity(estimates: Estimates, windows: Windows, joint: JointActions | None) -> None:

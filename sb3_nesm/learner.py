@@ -15,7 +15,7 @@ from sb3_nesm.equations import on_policy_weights, rate_correction, residual, ter
 from sb3_nesm.heads.base import Head
 from sb3_nesm.networks import move_towards
 from sb3_nesm.replay import Replay, steps_that_fit
-from sb3_nesm.targets import Steps, evaluate_windows
+from sb3_nesm.targets import Evaluator, Steps, following
 from sb3_nesm.updates import Updater
 
 # Q is defined up to a constant. Each round takes this share of its mean away, which keeps log u bounded.
@@ -37,7 +37,6 @@ class Learner(Collector):
     risk: float
     reset_delay: float
     reset_reward: float
-    compile: bool
     loss: str
     behaviour_entropy: float | None
     target_entropy: Any
@@ -74,18 +73,18 @@ class Learner(Collector):
             n = min(ROUND_STEPS, gradient_steps - done)
             swapped = self._update_copies(n * timesteps_per_step)
             replay = self._replay(n, batch_size or self.batch_size)
-            steps = evaluate_windows(replay, policy.lagged, swapped, self._starts)
+            steps = self._evaluate(replay, policy.lagged, swapped, self._starts)
 
             delta, duration = self._residuals(steps)
             delta = steps.where_usable(self._with_head_start(delta, duration, steps, replay))
 
-            correction = rate_correction(delta, duration, self.risk * estimates.sharpness).item()
+            correction = rate_correction(delta.ravel(), duration.ravel(), self.risk * estimates.sharpness).item()
             change = (1 - (1 - self.theta_step) ** (n / ROUND_STEPS)) * correction
             estimates.theta += estimates.scale * change
 
-            targets = steps.evaluation.output + traced_residual(delta.sub_(duration, alpha=change), steps.carry)
+            targets = steps.evaluation.output + traced_residual(delta - change * duration, steps.carry)
             if self.normalize_values:
-                targets -= CENTRING * steps.evaluation.output.mean()
+                targets -= CENTRING * steps.evaluation.output.sum() / replay.size
             self._fit(replay, targets, swapped, n)
             if self._due(STEER_EVERY, n):
                 self._steer(replay)
@@ -99,31 +98,31 @@ class Learner(Collector):
         """Whether this round of ``n`` gradient steps is the first, or the first since a multiple of the interval."""
         return self.policy.estimates.updates % interval < n
 
-    def _residuals(self, steps: Steps) -> tuple[th.Tensor, th.Tensor]:
+    def _residuals(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
         """δ for each step in units of the reward scale, and the time that θ was charged for in it."""
         estimates = self.policy.estimates
         scale, v_next, duration = estimates.scale, steps.v_next, steps.duration
         if steps.v_start is not None:
             reward, theta, tilt = self.reset_reward / scale, estimates.theta / scale, self.risk * estimates.sharpness
             v_end = terminal_value(steps.v_start, reward, self.reset_delay, theta, tilt)
-            v_next = th.where(steps.terminated, v_end, v_next)
-            duration = th.add(duration, steps.terminated, alpha=self.reset_delay)
+            v_next = np.where(steps.terminated, v_end, v_next)
+            duration = duration + steps.terminated * np.float32(self.reset_delay)
         return residual(steps.reward, steps.duration, estimates.theta, v_next, steps.evaluation.q, scale), duration
 
-    def _with_head_start(self, delta: th.Tensor, duration: th.Tensor, steps: Steps, replay: Replay) -> th.Tensor:
+    def _with_head_start(self, delta: np.ndarray, duration: np.ndarray, steps: Steps, replay: Replay) -> np.ndarray:
         """δ with the early terms. A numeric β asks for an exact objective, so it gets only the damping."""
         policy, estimates = self.policy, self.policy.estimates
         automatic = self.beta == "auto"
         if not (strength := head_start.strength(estimates, automatic)):
             return delta
         if self.damping:
-            delta.add_(head_start.damping_term(steps), alpha=strength * self.damping)
+            delta += strength * self.damping * head_start.damping_term(steps)
         if automatic and self.damping and steps.v_start is not None:
-            delta.add_(head_start.delay_refund(steps, duration, estimates), alpha=strength)
+            delta += strength * head_start.delay_refund(steps, duration, estimates)
         if automatic and self.curiosity and estimates.curious and policy.lagged.encoder.normalizers:
             head_start.update_curiosity(estimates, replay.windows, policy.joint)
             if estimates.updates:  # before that, the normalisers know nothing
-                delta.add_(head_start.novelty(replay), alpha=strength * self.curiosity * estimates.curious)
+                delta += strength * self.curiosity * estimates.curious * head_start.novelty(replay)
         return delta
 
     def _measure_rate(self, replay: Replay, swapped: Head | None) -> None:
@@ -137,15 +136,16 @@ class Learner(Collector):
         policy, estimates, automatic = self.policy, self.policy.estimates, self.beta == "auto"
         # Under a numeric β, PPI's KL cost must be that of the network which was trained against its prior.
         head = policy.lagged if swapped is not None and not automatic else policy.averaged
-        steps = evaluate_windows(replay, head, swapped, self._starts)
+        steps = self._evaluate(replay, head, swapped, self._starts)
         delta, duration = self._residuals(steps)
         seen, trace = steps.evaluation, steps.trace
         if automatic:
             delta += seen.cost
         if policy.joint:  # π itself is a weight that needs no μ, which logged data may lack
-            trace = seen.likeliest.float() if automatic else th.maximum(trace, seen.log_pi.exp())
-        weights = on_policy_weights(trace, trace.roll(-1, 0) * replay.tensor(replay.windows.continues))
-        offset = estimates.scale * rate_correction(weights * steps.where_usable(delta), weights * duration, 0).item()
+            trace = seen.likeliest.astype(np.float32) if automatic else np.maximum(trace, np.exp(seen.log_pi))
+        weights = on_policy_weights(trace, following(trace) * replay.windows.continues)
+        delta, duration = weights * steps.where_usable(delta), weights * duration
+        offset = estimates.scale * rate_correction(delta.ravel(), duration.ravel(), 0).item()
         weight = recent_weight(estimates, MEASURE_EVERY, MEASURE_SPAN)
         estimates.measured_rate += weight * (estimates.theta + offset - estimates.measured_rate)
 
@@ -156,9 +156,9 @@ class Learner(Collector):
         estimates.age = max(estimates.age, round(estimates.lagged_age))
         weight = 1 - (1 - self.tau) ** (round(estimates.lagged_age) // interval - round(before) // interval)
         if weight:
-            move_towards(self._tensors["lagged"], self._tensors["online"], weight)
+            move_towards(policy.lagged.tensors, policy.online.tensors, weight)
         if estimates.swaps_due >= 1:
-            move_towards(self._tensors["swapped"], self._tensors["online"], 1)
+            move_towards(policy.swapped.tensors, policy.online.tensors, 1)
             adaptation.note_swap(estimates, fades=self.beta != "auto" or self.policy.joint is not None)
             if weight == 1:
                 return policy.lagged  # the same weights, so one pass serves both
@@ -180,7 +180,7 @@ class Learner(Collector):
             self._impose_beta()
         return Replay(windows, self.policy, self._vec_normalize_env, batch_size)
 
-    def _fit(self, replay: Replay, targets: th.Tensor, swapped: Head | None, n: int) -> None:
+    def _fit(self, replay: Replay, targets: np.ndarray, swapped: Head | None, n: int) -> None:
         """Take ``n`` gradient steps towards the targets, and average the weights."""
         policy, estimates, encoder = self.policy, self.policy.estimates, self.policy.online.encoder
         if self.learning_rate == "auto":
@@ -191,13 +191,13 @@ class Learner(Collector):
             encoder.observe(replay.sample_states()[0], recent_weight(estimates, STEER_EVERY, STATISTICS_SPAN))
         ridge = 0.0
         if encoder.normalizers and encoder.weightless and policy.joint and self.beta == "auto":
-            ridge = self.ridge * adaptation.overfitting_risk(estimates, targets.var(correction=0).item())
+            ridge = self.ridge * adaptation.overfitting_risk(estimates, adaptation.variance(targets))
 
         size = n * replay.batch_size
         order = np.concatenate([self._rng.permutation(replay.size) for _ in range(math.ceil(size / replay.size))])
         estimates.loss = self._updater.fit(replay, targets, swapped, order[:size], ridge).item()
         weight = recent_weight(estimates, n, self.weight_averaging)
-        move_towards(self._tensors["averaged"], self._tensors["online"], weight)
+        move_towards(policy.averaged.tensors, policy.online.tensors, weight)
         self._n_updates += n
 
     def _steer(self, replay: Replay) -> None:
@@ -250,7 +250,7 @@ class Learner(Collector):
         policy = self.policy
         self._impose_beta()
         self._updater = Updater(policy, self.loss, self.risk, self.max_grad_norm, self.compile)
-        self._tensors = {name: getattr(policy, name).tensors() for name in ("online", "lagged", "averaged", "swapped")}
+        self._evaluate = Evaluator(self.compile)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_updater", "_tensors"]
+        return [*super()._excluded_save_params(), "_updater", "_evaluate"]

@@ -45,6 +45,8 @@ class MLP(nn.Module):
     def __init__(self, sizes: Sequence[int], activation_fn: type[nn.Module], layer_norm: bool, lookup: bool = False):
         super().__init__()
         self.homogeneous = activation_fn is nn.ReLU
+        #: A gain and a shift that change nothing. Without them torch's layer norm is not vectorised.
+        self.identity = th.ones(sizes[-2]), th.zeros(sizes[-2])
         #: Each layer's product, weight, bias, shape to normalise over, and activation.
         self.layers: list[tuple[Any, ...]] = []
         for i, (n_in, n_out) in enumerate(pairwise(sizes)):
@@ -74,10 +76,18 @@ class MLP(nn.Module):
                 else product(x, weight, bias)
             )
             if norm:  # a ReLU and a last layer without a bias keep their order under any rescaling
-                x = x.sub_(x.mean(1, keepdim=True)) if ranking and self.homogeneous else th.layer_norm(x, norm)
+                x = (
+                    x.sub_(x.mean(1, keepdim=True))
+                    if ranking and self.homogeneous
+                    else th.layer_norm(x, norm, *self.identity)
+                )
             if activation:
                 x = activation(x)
         return x
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.identity = fn(self.identity[0]), fn(self.identity[1])  # so that it follows ``to``, and is never saved
+        return super()._apply(fn, recurse)
 
     def in_pieces(self, x: th.Tensor) -> th.Tensor:
         """The same for a large batch, in pieces whose activations stay in the processor's cache."""
@@ -107,17 +117,19 @@ class Normalizer(nn.Module):
 
     def update(self, x: th.Tensor, weight: float) -> None:
         """Move the statistics towards those of a batch."""
-        mean, variance, reach = self.moments
-        x = x.float()
-        batch_mean = x[0] + (x - x[0]).mean(0)  # exact for a constant feature
-        batch_variance = (x - batch_mean).square().mean(0)
-        variance.lerp_(batch_variance + (1 - weight) * (batch_mean - mean).square(), weight)
-        mean.lerp_(batch_mean, weight)
-        reach.copy_(th.maximum((1 - weight) * reach, (x - mean).abs().amax(0)))
-        spread = th.maximum(variance.sqrt(), reach / MAX_NORMALIZED)
-        constant = spread <= 1e-6 * mean.abs() + 1e-30
-        self.gain.copy_(1 / th.where(constant, mean.abs().clamp(min=1), spread))
-        self.offset.copy_(-mean * self.gain)
+        mean, variance, reach = self.moments.numpy(force=True)
+        # numpy reduces fastest along the last axis.
+        samples = np.ascontiguousarray(x.numpy(force=True).transpose(*range(1, x.ndim), 0), dtype=np.float32)
+        first = samples[..., :1]
+        batch_mean = first[..., 0] + (samples - first).sum(-1) / len(x)  # exact for a constant feature
+        batch_variance = np.square(samples - batch_mean[..., None]).sum(-1) / len(x)
+        variance = variance + weight * (batch_variance + (1 - weight) * np.square(batch_mean - mean) - variance)
+        mean = batch_mean + (1 - weight) * (mean - batch_mean)
+        reach = np.maximum((1 - weight) * reach, np.abs(samples - mean[..., None]).max(-1))
+        spread, size = np.maximum(np.sqrt(variance), reach / MAX_NORMALIZED), np.abs(mean)
+        gain = 1 / np.where(spread <= 1e-6 * size + 1e-30, np.maximum(size, 1), spread)
+        new = [th.from_numpy(np.array(value)) for value in ([mean, variance, reach], gain, -mean * gain)]
+        th._foreach_copy_([self.moments, self.gain, self.offset], new)
 
     def forward(self, x: th.Tensor) -> th.Tensor:
         return th.addcmul(self._buffers["offset"], x.float(), self._buffers["gain"])  # type: ignore[arg-type]

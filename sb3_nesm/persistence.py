@@ -11,7 +11,8 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_nesm.buffers import BUFFER_FORMAT
 
-MODEL_FORMAT = 1
+# Format 2 packs Adam's state and the online normalisers, which format 1 holds tensor by tensor.
+MODEL_FORMAT = 2
 
 
 def _check_version(what: str, version: int, known: int) -> None:

@@ -21,6 +21,7 @@ from sb3_nesm.heads.box import BoxHead
 from sb3_nesm.heads.discrete import DiscreteHead
 from sb3_nesm.networks import Encoder, Quick
 from sb3_nesm.observations import batch_length, space_parts
+from sb3_nesm.packing import pack_module, pack_optimizer
 from sb3_nesm.priors import Prior, Source, mask_prior
 
 
@@ -94,8 +95,8 @@ class EVALPolicy(BasePolicy, Quick):
             net_arch = default_arch(n_numbers, bool(self.joint), self.features_extractor_class is NatureCNN)
         arch = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "qf": net_arch}
 
-        def build() -> Any:
-            extractor = self.make_features_extractor()
+        def build(extractor: BaseFeaturesExtractor | None = None) -> Any:
+            extractor = self.make_features_extractor() if extractor is None else extractor
             encoder = Encoder(observation_space, extractor, normalize_images, normalize_observations, bool(self.joint))
             if self.joint:
                 return DiscreteHead(encoder, self.joint.n, arch["qf"], activation_fn, layer_norm, dueling)
@@ -103,8 +104,11 @@ class EVALPolicy(BasePolicy, Quick):
             return BoxHead(encoder, action_dim, arch["pi"], arch["qf"], activation_fn, layer_norm, n_critics)
 
         self.online = build()
-        self.lagged, self.averaged, self.swapped = (build().freeze_as(self.online) for _ in range(3))
         encoder = self.online.encoder
+        shared = encoder.extractor if encoder.weightless else None
+        self.lagged, self.averaged, self.swapped = (build(shared).freeze_as(self.online) for _ in range(3))
+        if encoder.normalizers:
+            pack_module(encoder.statistics)
         self.prior = None if prior is None else Prior(prior, prior_smoothing)
         self.estimates = Estimates()
         self._vector_shape = observation_space.shape if encoder.vector else None
@@ -117,6 +121,7 @@ class EVALPolicy(BasePolicy, Quick):
             [parameter for parameter in self.online.parameters() if parameter.requires_grad],
             **{"lr": lr_schedule(1), **fused, **self.optimizer_kwargs},
         )
+        pack_optimizer(self.optimizer)
         self.eval()
 
     @property

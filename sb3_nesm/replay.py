@@ -72,21 +72,22 @@ class Replay:
         """An array on the policy's device."""
         return th.as_tensor(array, device=self.policy.device)
 
-    def chunks(self, order: np.ndarray | None = None) -> Iterator[tuple[Any, Chunk]]:
-        """The steps at these positions, or all in turn, in pieces that keep memory small, each after its positions."""
-        if order is None and self._whole is not None:
-            yield None, self._whole
-            return
-        order = np.arange(self.size) if order is None else order
+    def chunks(self) -> Iterator[Chunk]:
+        """All the steps in turn, in pieces that keep memory small."""
+        for i in range(0, self.size, self.chunk_size):
+            yield self._whole or self._read(slice(i, i + self.chunk_size))
+
+    def shuffled(self, order: np.ndarray) -> Iterator[tuple[np.ndarray, Chunk]]:
+        """The same for the steps at these positions, with each piece after its positions."""
         for i in range(0, len(order), self.chunk_size):
             positions = order[i : i + self.chunk_size]
-            index = self.tensor(positions)
-            yield (
-                index,
-                self._read(positions)
-                if self._whole is None
-                else Chunk(*_map_states(methodcaller("index_select", 0, index), self._whole)),
-            )
+            if self._whole is None:
+                yield positions, self._read(positions)
+            else:
+                yield (
+                    positions,
+                    Chunk(*_map_states(methodcaller("index_select", 0, self.tensor(positions)), self._whole)),
+                )
 
     def sample_states(self) -> tuple[Any, Any]:
         """Enough observations, with their base priors, to estimate their statistics."""
@@ -94,8 +95,15 @@ class Replay:
         part = slice(STATISTICS_SAMPLE)
         return _map_states(lambda tensor: tensor[part], (chunk.obs, chunk.base))  # type: ignore[no-any-return]
 
-    def boundary_chunks(self, starts: StartStates | None) -> Iterator[tuple[Any, Any]]:
-        """The observations and base priors after each cut, and then those of the start states if given."""
+    def chunks_and_boundary(self, starts: StartStates | None) -> Iterator[Chunk]:
+        """All the steps, then the state after each cut, and then the start states if given, with arbitrary actions."""
+        if self._whole is None:
+            yield from self.chunks()
+            yield from self._boundary(starts)
+        else:
+            yield Chunk(*_map_states(lambda *pieces: th.cat(pieces), self._whole, *self._boundary(starts)))
+
+    def _boundary(self, starts: StartStates | None) -> Iterator[Chunk]:
         obs, masks = self.windows.cut_observations, self.windows.cut_masks
         if starts is not None:
             if starts.obs is None:
@@ -106,7 +114,8 @@ class Replay:
                 masks = concatenate(masks, unmasked if starts.masks is None else starts.masks)
         for i in range(0, batch_length(obs), self.chunk_size):
             part = slice(i, i + self.chunk_size)
-            yield self._states(take(obs, part), None if masks is None else masks[part])
+            states, base = self._states(take(obs, part), None if masks is None else masks[part])
+            yield Chunk(states, self.actions.new_zeros(batch_length(states), *self.actions.shape[1:]), base)
 
     def _states(self, obs: Any, masks: np.ndarray | None) -> tuple[Any, Any]:
         obs = to_tensor(obs if self.normalizer is None else self.normalizer.normalize_obs(obs), self.policy.device)
@@ -118,7 +127,7 @@ class Replay:
         return Chunk(obs, self.actions[positions], base)
 
 
-def _map_states(function: Callable[[th.Tensor], th.Tensor], part: Any) -> Any:
-    if isinstance(part, tuple):
-        return tuple(_map_states(function, item) for item in part)
-    return None if part is None else map_obs(function, part)
+def _map_states(function: Callable[..., th.Tensor], *parts: Any) -> Any:
+    if isinstance(parts[0], tuple):
+        return tuple(_map_states(function, *items) for items in zip(*parts, strict=True))
+    return None if parts[0] is None else map_obs(function, *parts)

@@ -1,6 +1,6 @@
 """The gradient step: one definition, run eagerly or as a compiled graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 import torch as th
 from torch.optim.adam import adam
 
-from sb3_nesm.compilation import CudaGraph, Step, compile_step
+from sb3_nesm.adaptation import ROUND_STEPS
+from sb3_nesm.compilation import BatchGraph, Step
 from sb3_nesm.equations import risk_loss, squared_loss, u_loss
 from sb3_nesm.heads.base import Head
 from sb3_nesm.observations import leaves
@@ -39,11 +40,11 @@ class Updater:
         self.sharpness, self.learning_rate, self.ridge = (th.zeros((), device=policy.device) for _ in range(3))
         self.one = th.ones((), device=policy.device)
         self._keys: list[str] | None = None
-        self._compiled: dict[Any, Step] = {}
-        self._step: tuple[Any, Step] | None = None
+        self._weights: dict[th.Size, th.Tensor] = {}
+        self._graphs: dict[Any, BatchGraph] = {}
 
     def fit(
-        self, replay: Replay, targets: th.Tensor, swapped: Head | None, order: np.ndarray, ridge: float
+        self, replay: Replay, targets: np.ndarray, swapped: Head | None, order: np.ndarray, ridge: float
     ) -> th.Tensor:
         """
         Take one gradient step for each batch.
@@ -61,29 +62,22 @@ class Updater:
             p for group in policy.optimizer.param_groups for p in group["params"] if p.requires_grad
         )
         self.sharpness.fill_(policy.estimates.sharpness)
-        self.learning_rate.fill_(policy.optimizer.param_groups[0]["lr"])
-        for positions, chunk in replay.chunks(order):
+        for positions, chunk in replay.shuffled(order):
             prepared = head.encoder.prepare(chunk.obs)
             self._keys = list(prepared) if isinstance(prepared, dict) else None
             columns = (
-                targets.take(positions)[:, None],
+                replay.tensor(targets.take(positions)[:, None]),
                 *leaves(prepared),
                 *head.fit_inputs(*chunk, swapped, policy.estimates),
             )
-            batches = list(zip(*(column.contiguous().split(replay.batch_size) for column in columns), strict=True))
             policy.set_training_mode(not head.encoder.weightless)
             with th.enable_grad():
-                if self._plain_adam() and not all(p in policy.optimizer.state for p in self.parameters):
-                    # Adam builds its state in a step of its own.
-                    losses.append(self._optimizer_step(self._gradients, *batches.pop(0))[0])
-                if batches:
-                    step = self._stepper(batches[0], ridge)
-                    losses += [step(*batch)[0] for batch in batches]
+                losses += self._steps(columns, replay, ridge)
             policy.set_training_mode(False)
-        return th.stack(losses).mean()
+        return th.cat(losses).mean()
 
     def _gradients(self, target: th.Tensor, *rest: th.Tensor) -> Sequence[th.Tensor]:
-        """The loss on one batch, and then its gradient for each parameter."""
+        """The losses on one batch, and then their mean's gradient for each parameter."""
         keys = self._keys
         prepared, inputs = (dict(zip(keys, rest, strict=False)), rest[len(keys) :]) if keys else (rest[0], rest[1:])
         outputs, own_loss = self.head.fit(prepared, inputs, self.sharpness)
@@ -93,8 +87,9 @@ class Updater:
             loss = risk_loss(outputs, target, self.risk * self.sharpness)
         else:
             loss = squared_loss(outputs, target)
-        total = loss if own_loss is None else loss + own_loss
-        gradients: Any = _backward((total,), (self.one,), False, False, self.parameters, True, False)
+        losses = (loss,) if own_loss is None else (loss, own_loss)
+        weights = tuple([self._mean_weights(each) for each in losses])
+        gradients: Any = _backward(losses, weights, False, False, self.parameters, True, False)
         if not self.all_used:
             pairs = zip(gradients, self.parameters, strict=True)
             gradients = [th.zeros_like(p) if gradient is None else gradient.contiguous() for gradient, p in pairs]
@@ -103,94 +98,94 @@ class Updater:
             gradients = [gradient * shrink for gradient in gradients]
         return loss.detach(), *gradients
 
+    def _mean_weights(self, losses: th.Tensor) -> th.Tensor:
+        """Each loss's weight in their mean. Starting the backward pass from these saves computing it."""
+        if (weights := self._weights.get(losses.shape)) is None:
+            weights = th.full_like(losses, 1 / losses.numel())
+            if not self.compile:
+                self._weights[losses.shape] = weights
+        return weights
+
     def _penalized(self, gradients: list[th.Tensor]) -> list[th.Tensor]:
         """With the L2 penalty's gradient added, as Adam's fused kernel does by itself."""
         return [th.addcmul(g, p.detach(), self.ridge) for g, p in zip(gradients, self.parameters, strict=True)]
 
-    def _optimizer_step(self, gradients_of: Step, *batch: th.Tensor) -> Sequence[th.Tensor]:
-        """A step through the optimiser's own interface."""
-        loss, *gradients = gradients_of(*batch)
-        for parameter, gradient in zip(self.parameters, self._penalized(gradients), strict=True):
-            parameter.grad = gradient
-        self.policy.optimizer.step()
-        self.policy.optimizer.zero_grad()
-        return (loss,)
-
-    def _adam_step(self, descend: Callable[[list[th.Tensor]], None], *batch: th.Tensor) -> Sequence[th.Tensor]:
-        """The same step for Adam, without the bookkeeping that takes longer than its arithmetic."""
-        loss, *gradients = self._gradients(*batch)
-        descend(gradients)
-        return (loss,)
-
-    def _plain_adam(self) -> bool:
-        """Whether the optimiser is one that ``_adam_step`` can stand in for."""
-        optimizer = self.policy.optimizer
-        group, *others = optimizer.param_groups
-        if type(optimizer) is not th.optim.Adam or others:
-            return False
-        return bool(group["fused"]) and not (group["amsgrad"] or group["decoupled_weight_decay"])
-
-    def _stepper(self, batch: Sequence[th.Tensor], ridge: float) -> Step:
-        """The function that takes one step on a batch like this one."""
-        optimizer = self.policy.optimizer
+    def _steps(self, columns: Sequence[th.Tensor], replay: Replay, ridge: float) -> list[th.Tensor]:
+        """Take a step for each batch of the columns, and return the losses."""
+        optimizer, rows = self.policy.optimizer, replay.batch_size
         group = optimizer.param_groups[0]
         if not self._plain_adam():
             self.ridge.fill_(ridge)
-            gradients_of = self._graph(self._gradients, [], batch) if self.compile else self._gradients
-            return partial(self._optimizer_step, gradients_of)
+            gradients_of = self._graph(self._gradients, [], columns, rows, 1) if self.compile else self._gradients
+            return [self._optimizer_step(gradients_of, *batch) for batch in _batches(columns, rows)]
+        if not all(p in optimizer.state for p in self.parameters):  # Adam builds its state in a step of its own
+            first = self._optimizer_step(self._gradients, *(column[:rows] for column in columns))
+            rest = [column[rows:] for column in columns]
+            return [first, *(self._steps(rest, replay, ridge) if len(rest[0]) else ())]
 
         means, squares, counts = (
             [optimizer.state[p][name] for p in self.parameters] for name in ("exp_avg", "exp_avg_sq", "step")
         )
         beta1, beta2 = group["betas"]
         settings = {"beta1": beta1, "beta2": beta2} | {name: group[name] for name in ("eps", "amsgrad", "maximize")}
-        self.ridge.fill_(ridge + group["weight_decay"])
         if self.compile:
+            self.ridge.fill_(ridge + group["weight_decay"])
+            self.learning_rate.fill_(group["lr"])
 
-            @th.no_grad()
-            def traceable(gradients: list[th.Tensor]) -> None:
-                weights = [p.detach() for p in self.parameters]
-                adam(
-                    weights,
-                    self._penalized(gradients),
-                    means,
-                    squares,
-                    [],
-                    counts,
-                    foreach=False,
-                    differentiable=True,
-                    lr=self.learning_rate,
-                    weight_decay=0.0,
-                    **settings,
-                )
+            def step(*batch: th.Tensor) -> Sequence[th.Tensor]:
+                loss, *gradients = self._gradients(*batch)
+                weights, gradients = [p.detach() for p in self.parameters], self._penalized(gradients)
+                traceable: Any = {
+                    "foreach": False,
+                    "differentiable": True,
+                    "lr": self.learning_rate,
+                    "weight_decay": 0.0,
+                }
+                adam(weights, gradients, means, squares, [], counts, **traceable, **settings)
+                return (loss,)
 
-            return self._graph(partial(self._adam_step, traceable), [*means, *squares, *counts], batch)
+            state, slots = [self.learning_rate, *means, *squares, *counts], min(ROUND_STEPS, replay.chunk_size // rows)
+            return [self._graph(step, state, columns, rows, slots)(*columns)[0].clone()]
 
-        weights = [p.detach() for p in self.parameters]
+        # Adam's own kernel, without the bookkeeping that takes longer than its arithmetic.
+        losses, weights = [], [p.detach() for p in self.parameters]
         kernel = partial(th._fused_adam_, lr=group["lr"], weight_decay=group["weight_decay"] + ridge, **settings)
+        joined = th.stack(counts)
+        parts = joined.unbind()
+        for batch in _batches(columns, rows):
+            loss, *gradients = self._gradients(*batch)
+            joined.add_(self.one)
+            kernel(weights, gradients, means, squares, (), parts)
+            losses.append(loss)
+        th._foreach_copy_(counts, parts)
+        return losses
 
-        def fused(gradients: list[th.Tensor]) -> None:
-            th._foreach_add_(counts, self.one, alpha=1.0)
-            kernel(weights, gradients, means, squares, [], counts)
+    def _optimizer_step(self, gradients_of: Step, *batch: th.Tensor) -> th.Tensor:
+        """A step through the optimiser's own interface."""
+        loss, *gradients = gradients_of(*batch)
+        for parameter, gradient in zip(self.parameters, self._penalized(gradients), strict=True):
+            parameter.grad = gradient
+        self.policy.optimizer.step()
+        self.policy.optimizer.zero_grad()
+        return loss.clone()
 
-        return partial(self._adam_step, fused)
+    def _plain_adam(self) -> bool:
+        """Whether the optimiser is one that Adam's kernel can stand in for."""
+        optimizer = self.policy.optimizer
+        group, *others = optimizer.param_groups
+        if type(optimizer) is not th.optim.Adam or others:
+            return False
+        return bool(group["fused"]) and not (group["amsgrad"] or group["decoupled_weight_decay"])
 
-    def _graph(self, step: Step, optimizer_state: list[th.Tensor], batch: Sequence[th.Tensor]) -> Step:
-        """``step`` compiled once for each shape of batch, and bound to the tensors that hold the state now."""
-        state = [
-            *self.head.parameters(),
-            *self.head.buffers(),
-            self.one,
-            self.sharpness,
-            self.learning_rate,
-            self.ridge,
-            *optimizer_state,
-        ]
-        shapes = tuple(column.shape for column in batch), tuple(map(id, self.parameters))
-        if shapes not in self._compiled:
-            self._compiled[shapes] = compile_step(step, state, batch)
-        binding = shapes, [tensor.data_ptr() for tensor in state]
-        if self._step is None or self._step[0] != binding:
-            bound = partial(self._compiled[shapes], *(tensor.detach() for tensor in state))
-            self._step = binding, CudaGraph(bound) if self.one.is_cuda else bound
-        return self._step[1]
+    def _graph(self, step: Step, state: list[th.Tensor], columns: Sequence[th.Tensor], rows: int, slots: int) -> Step:
+        """``step`` for all the batches of some columns, compiled once for each shape of batch."""
+        counters = [] if self.all_used else [buffer for buffer in self.head.buffers() if not buffer.is_floating_point()]
+        state = [*self.head.tensors, *counters, self.sharpness, self.ridge, *state]
+        key = rows, tuple(column.shape[1:] for column in columns), tuple(map(id, self.parameters))
+        if key not in self._graphs:
+            self._graphs[key] = BatchGraph(step, state, columns, rows, slots)
+        return partial(self._graphs[key], state)
+
+
+def _batches(columns: Sequence[th.Tensor], rows: int) -> Iterator[tuple[th.Tensor, ...]]:
+    return zip(*(column.contiguous().split(rows) for column in columns), strict=True)

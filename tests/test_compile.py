@@ -1,9 +1,15 @@
+import copy
+
+import numpy as np
 import pytest
 import torch as th
-from tasks import vector_matching
+from stable_baselines3.common.env_util import make_vec_env
+from tasks import Masked, vector_matching
 from test_pipelines import BatchNormed
 
 from sb3_nesm import EVAL, PPICallback
+from sb3_nesm.compilation import BatchGraph
+from sb3_nesm.products import MOST_MULTIPLICATIONS
 
 
 class Steady(BatchNormed):
@@ -14,31 +20,58 @@ class Steady(BatchNormed):
         self.net = self.net[:2]
 
 
+CUSTOM = {"features_extractor_class": Steady, "optimizer_class": th.optim.SGD}
+ODD = {"batch_size": 50, "policy_kwargs": {"net_arch": [21, 9]}, "prior": [0.2, 0.3, 0.5]}
+
+
 @pytest.mark.parametrize(
-    ("env", "arguments"),
+    ("make_env", "arguments"),
     [
-        ("CartPole-v1", {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.01}}}),
-        ("Pendulum-v1", {"max_grad_norm": 1.0}),
-        (
-            None,
-            {
-                "beta": 2,
-                "risk": 1,
-                "policy_kwargs": {"features_extractor_class": Steady, "optimizer_class": th.optim.SGD},
-            },
-        ),
+        (lambda: "CartPole-v1", {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.01}}}),
+        (lambda: "Pendulum-v1", {"max_grad_norm": 1.0}),
+        (lambda: make_vec_env(Masked, 3), ODD),
+        (vector_matching, {"beta": 2, "risk": 1, "policy_kwargs": CUSTOM}),
     ],
 )
-def test_the_compiled_step_gives_the_eager_numbers(env, arguments):
-    def state(compile):
-        model = EVAL("MlpPolicy", env or vector_matching(), compile=compile, gradient_steps=8, seed=0, **arguments)
-        model.learn(288, callback=PPICallback())
+def test_compiled_learning_gives_the_eager_numbers(make_env, arguments):
+    def run(compile):
+        model = EVAL("MlpPolicy", make_env(), compile=compile, gradient_steps=8, seed=0, **arguments)
+        model.learn(288, callback=PPICallback(update_interval=64))
         model.set_parameters(model.get_parameters())  # the optimiser's state moves to new tensors
-        model.learn(32)
-        assert bool(model._updater._compiled) == compile
-        return model.policy.state_dict()
+        model.policy.load_from_vector(model.policy.parameters_to_vector())  # and so do the weights
+        model.learn(64)
+        assert bool(model._updater._graphs) == compile
+        stored = model.replay_buffer.size()
+        return model.policy.state_dict(), model.replay_buffer.actions[:stored], model.replay_buffer.log_mu[:stored]
 
-    th.testing.assert_close(state(True), state(False), atol=2e-4, rtol=1e-3)
+    th.testing.assert_close(run(True), run(False), atol=2e-4, rtol=1e-3)
+
+
+def test_a_deep_copy_of_a_compiled_model_acts_on_its_own_weights():
+    model = EVAL("MlpPolicy", "CartPole-v1", compile=True, gradient_steps=0, seed=0).learn(32)
+    twin = copy.deepcopy(model)
+    twin.policy.online.mlp.weight2.data[0] = 1
+    model.learn(32), twin.learn(32)
+    assert model.replay_buffer.log_mu[32:64] == pytest.approx(np.log(0.5))
+    assert twin.replay_buffer.actions[32:64].max() == 0
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_graph_gives_its_function_for_any_number_of_rows(large):
+    """A large product is left to torch, so that the graph is more than its own kernels."""
+    th.manual_seed(0)
+    rows, inner = 11, 40
+    widths = [MOST_MULTIPLICATIONS // (rows * inner) + 1] if large else [1, 15, 16, 37]
+    weights = [th.randn(inner, width) for width in widths]
+
+    def function(x):
+        return [(x.sin() @ weight).relu() for weight in weights]
+
+    graph = BatchGraph(function, weights, [th.ones(2, inner)], rows, slots=3)
+    for length in 1, 11, 33, 34, 80:
+        x = th.randn(length, inner)
+        weights[0].mul_(-1)
+        th.testing.assert_close(graph(weights, x), function(x), atol=1e-4, rtol=1e-4)
 
 
 def test_without_a_compiler_the_error_says_so():

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch as th
 from hypothesis import given, settings
@@ -19,29 +20,36 @@ def test_a_zero_in_the_prior_removes_an_action():
 
 
 def test_terminal_value_by_hand():
-    starts = th.tensor([0.0, math.log(3)])
-    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=0).item() == pytest.approx(math.log(3) / 2 + 3)
-    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=1).item() == pytest.approx(math.log(2) + 3)
+    starts = np.array([0.0, math.log(3)])
+    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=0) == pytest.approx(math.log(3) / 2 + 3)
+    assert eq.terminal_value(starts, 5.0, 10, 0.2, tilt=1) == pytest.approx(math.log(2) + 3)
 
 
 def test_the_rate_correction_lands_on_the_papers_estimate():
-    th.manual_seed(0)
-    beta, theta, (r, v_next, q), one = 2.0, 0.3, th.randn(3, 50), th.ones(50)
-    paper = ((beta * r).exp() * (beta * v_next).exp() / (beta * q).exp()).mean().log() / beta
+    beta, theta, (r, v_next, q), one = 2.0, 0.3, np.random.default_rng(0).normal(size=(3, 50)), np.ones(50)
+    paper = np.log((np.exp(beta * r) * np.exp(beta * v_next) / np.exp(beta * q)).mean()) / beta
     assert theta + eq.rate_correction(eq.residual(r, one, theta, v_next, q), one, beta).item() == pytest.approx(
         paper.item(), abs=1e-5
     )
 
 
 def test_the_rate_correction_is_per_unit_of_time():
-    assert eq.rate_correction(th.tensor([1.0, 5.0]), th.tensor([1.0, 2.0]), 0).item() == 2
+    assert eq.rate_correction(np.array([1.0, 5.0]), np.array([1.0, 2.0]), 0) == 2
+    assert eq.rate_correction(np.array([1.0, 5.0]), np.zeros(2), 0) == 0
 
 
 def test_traces_by_hand():
-    carry = eq.trace_coefficient(th.tensor([0.25, 0.9, 0.5]).log(), th.tensor([0.5, 0.3, math.inf]).log())
+    carry = eq.trace_coefficient(np.log([0.25, 0.9, 0.5]), np.log([0.5, 0.3, math.inf]))
     assert carry.tolist() == pytest.approx([0.5, 1, 0], abs=1e-9)
-    total = eq.traced_residual(th.tensor([[1.0], [2.0], [4.0], [8.0]]), th.cat([carry, th.ones(1)])[:, None])
+    total = eq.traced_residual(np.array([[1.0], [2.0], [4.0], [8.0]]), np.append(carry, 1)[:, None])
     assert total.ravel().tolist() == pytest.approx([4, 6, 4, 8])
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 7, 16, 21])
+def test_the_traced_residual_obeys_its_recursion(length):
+    delta, carry = np.random.default_rng(length).random((2, length, 5))
+    total = eq.traced_residual(delta, carry)
+    assert total == pytest.approx(delta + carry * np.vstack([total[1:], np.zeros(5)]))
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -51,16 +59,18 @@ def test_the_risk_loss_is_least_at_the_risk_mean_and_never_overflows(targets, si
 
     def slope(at):
         q = th.tensor(float(at), dtype=th.float64, requires_grad=True)
-        return th.autograd.grad(eq.risk_loss(q.expand(len(target)), target, tilt), q)[0].item()
+        return th.autograd.grad(eq.risk_loss(q.expand(len(target)), target, tilt).mean(), q)[0].item()
 
-    best = eq.risk_mean(target, tilt.item())
+    best = eq.risk_mean(target.numpy(), tilt.item())
     assert slope(best) == pytest.approx(0, abs=1e-6)
     assert -math.inf < slope(best - 50) < 0 < slope(best + 50) < math.inf
 
 
 def test_the_risk_loss_tends_to_the_squared_loss():
     q, target = th.tensor([0.0, 1.0]), th.tensor([2.0, 0.0])
-    assert eq.risk_loss(q, target, th.tensor(1e-5)).item() == pytest.approx(eq.squared_loss(q, target).item(), rel=1e-3)
+    assert eq.risk_loss(q, target, th.tensor(1e-5)).tolist() == pytest.approx(
+        eq.squared_loss(q, target).tolist(), rel=1e-3
+    )
 
 
 def test_the_loss_on_u_by_hand():

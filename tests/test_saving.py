@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from tasks import Matching, vector_matching
 
 from sb3_nesm import EVAL, PPICallback, envs
+from sb3_nesm.persistence import MODEL_FORMAT
 
 DATA = Path(__file__).parent / "data"
 
@@ -53,6 +55,28 @@ def test_the_same_seed_gives_the_same_run(env):
     models = [EVAL("MlpPolicy", env, seed=seed).learn(400) for seed in (1, 1, 2)]
     first, same, other = (outputs(model, observations(model)) for model in models)
     assert np.array_equal(first, same) and not np.array_equal(first, other)
+
+
+class Unusual(BaseFeaturesExtractor):
+    """Has a weight with two names, and a buffer that is not saved."""
+
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.first, self.second = th.nn.Linear(4, 4), th.nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.register_buffer("gain", th.full((4,), 2.0), persistent=False)
+
+    def forward(self, obs):
+        return self.second(self.first(self.gain * obs))
+
+
+def test_weights_and_the_optimisers_state_survive_packing(tmp_path):
+    model = EVAL("MlpPolicy", "CartPole-v1", policy_kwargs={"features_extractor_class": Unusual}, seed=0).learn(320)
+    model.save(tmp_path / "model")
+    loaded = EVAL.load(tmp_path / "model")
+    assert np.array_equal(outputs(loaded, observations(model)), outputs(model, observations(model)))
+    states = [list(each.policy.optimizer.state.values()) for each in (loaded, model)]
+    th.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_load_can_change_beta(tmp_path):
@@ -119,12 +143,19 @@ def test_other_files_get_a_clear_error(tmp_path):
         EVAL.load(tmp_path / "text")
 
 
+@pytest.mark.parametrize("version", range(1, MODEL_FORMAT + 1))
 @pytest.mark.parametrize(("name", "env"), [("discrete", "CartPole-v1"), ("box", "Pendulum-v1")])
-def test_format_1_still_opens(name, env):
+def test_every_format_still_opens(name, env, version, tmp_path):
     """These files are never regenerated: a new format adds files, and a migration."""
-    model = EVAL.load(DATA / f"format1_{name}.zip", gym.make(env), device="cpu")
-    expected = json.loads((DATA / "format1_outputs.json").read_text())[name]
-    assert outputs(model, observations(model)) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    path = DATA / f"format{version}_{name}.zip"
+    EVAL.load(path, device="cpu").save(tmp_path / "again")
+    expected = json.loads((DATA / f"format{version}_outputs.json").read_text())[name]
+    first, model = (EVAL.load(each, gym.make(env), device="cpu") for each in (path, tmp_path / "again"))
+    assert json.loads(zipfile.ZipFile(tmp_path / "again.zip").read("data"))["format_version"] == MODEL_FORMAT
+    for each in first, model:
+        assert outputs(each, observations(each)) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        steps = [each.policy.optimizer.state[weight]["step"] for weight in each.policy.online.parameters()]
+        assert steps == [each._n_updates] * len(steps)
     model.load_replay_buffer(DATA / f"format1_{name}_buffer.pkl")
     updates = model._n_updates
     assert model.learn(32)._n_updates == updates + 32

@@ -1,29 +1,32 @@
 """What ``train()`` asks of a network, whatever the action space."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch as th
 
 from sb3_nesm.estimates import Estimates
 from sb3_nesm.networks import Encoder, Quick, move_towards
+from sb3_nesm.packing import pack_module
 
 
 class Evaluation(NamedTuple):
-    """A network's view of replayed states and actions, with values in units of the reward scale."""
+    """A network's view of replayed states and actions, as tensors or arrays. Values are in units of the scale."""
 
     #: V(s).
-    value: th.Tensor
+    value: Any
     #: The network's output for the action taken.
-    output: th.Tensor
+    output: Any
     #: Q(s,a). It differs from ``output`` where that includes PPI's prior.
-    q: th.Tensor
+    q: Any
     #: log π(a|s).
-    log_pi: th.Tensor
+    log_pi: Any
     #: An estimate of the KL cost, (1/β) log(π/π0), of a step that follows the policy.
-    cost: th.Tensor
+    cost: Any
     #: Whether the action is the one that the deterministic policy takes.
-    likeliest: th.Tensor
+    likeliest: Any
 
 
 class Spread(NamedTuple):
@@ -53,24 +56,34 @@ class Head(Quick, ABC):
         encoder = self.encoder
         return encoder.forward(encoder.prepare(obs))
 
+    @cached_property
     def tensors(self) -> list[th.Tensor]:
         """Everything that a lagged copy must follow: weights, normalisers and batch-norm statistics."""
         return [*self.parameters(), *(buffer for buffer in self.buffers() if buffer.is_floating_point())]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        vars(self).pop("tensors", None)  # ``to`` makes new buffers
+        return super()._apply(fn, recurse)
+
     def freeze_as(self, source: "Head") -> "Head":
         """Become a copy of a network that is never trained, and that a state dict holds as one vector."""
-        move_towards(self.tensors(), source.tensors(), 1)
-        self.register_state_dict_post_hook(_pack)
-        self.register_load_state_dict_pre_hook(_unpack)
-        return self.requires_grad_(False)
+        move_towards(self.tensors, source.tensors, 1)
+        pack_module(self)
+        for tensor in self.tensors:
+            tensor.requires_grad_(False)
+        return self
 
     @abstractmethod
-    def value(self, obs: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
-        """V(s)."""
+    def evaluation_inputs(self, actions: th.Tensor, base: Any) -> list[th.Tensor]:
+        """What ``evaluate`` needs for each transition beside its observation."""
 
     @abstractmethod
-    def evaluate(self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates) -> Evaluation:
+    def evaluate(self, obs: Any, inputs: Any, swapped: Any, estimates: Estimates) -> Evaluation:
         """Everything that the targets need."""
+
+    @abstractmethod
+    def behaviour(self, obs: Any, *base: th.Tensor) -> Sequence[th.Tensor]:
+        """The outputs that the exploring policy is made from."""
 
     @abstractmethod
     def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
@@ -84,7 +97,7 @@ class Head(Quick, ABC):
 
     @abstractmethod
     def fit(self, prepared: Any, inputs: Any, sharpness: th.Tensor) -> tuple[th.Tensor, th.Tensor | None]:
-        """The outputs to regress on the targets, as a column for each critic, and any loss of the head's own."""
+        """The outputs to regress on the targets, as a column for each critic, and any losses of the head's own."""
 
     @abstractmethod
     def act(self, obs: Any, base: Any, sharpness: float, deterministic: bool) -> th.Tensor:
@@ -93,21 +106,3 @@ class Head(Quick, ABC):
     @abstractmethod
     def log_u(self, obs: Any, actions: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
         """βQ, for the given actions or else for all."""
-
-
-# Saving and loading cost the same for each tensor, however small, and a policy has three frozen copies.
-def _float_entries(head: Head, prefix: str) -> dict[str, th.Tensor]:
-    named = (*head.named_parameters(prefix[:-1]), *head.named_buffers(prefix[:-1]))
-    return {name: tensor for name, tensor in named if tensor.dtype == th.float32}
-
-
-def _pack(head: Head, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    names = [name for name in _float_entries(head, prefix) if name in state]
-    state[prefix + "packed"] = th.cat([state.pop(name).ravel() for name in names])
-
-
-def _unpack(head: Head, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if prefix + "packed" in state:
-        entries = _float_entries(head, prefix)
-        pieces = state.pop(prefix + "packed").split([tensor.numel() for tensor in entries.values()])
-        state.update({name: piece.view_as(entries[name]) for name, piece in zip(entries, pieces, strict=True)})

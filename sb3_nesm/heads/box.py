@@ -1,6 +1,7 @@
 """The head for continuous actions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch as th
@@ -99,19 +100,22 @@ class BoxHead(Head):
         own, other = (1 - floor) * (-2 * log_std).exp(), floor * (-2 * base_log_std).exp()
         return (own * mean + other * base_mean) / (own + other), -0.5 * (own + other).log()
 
-    def value(self, obs: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
-        features = self.features(obs)
-        policy, prior = self.gaussian(features, base), self._prior(obs, base, swapped, estimates)
-        return self._sample_value(features, policy, prior, th.randn_like(policy[0]), estimates.sharpness)[0]
+    def evaluation_inputs(self, actions: th.Tensor, base: Any) -> list[th.Tensor]:
+        """The actions, the actor's noise, and then the base's Gaussian unless it is uniform."""
+        return [actions, th.randn_like(actions), *(base or ())]
 
-    def evaluate(self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates) -> Evaluation:
+    def evaluate(self, obs: Any, inputs: Any, swapped: Any, estimates: Estimates) -> Evaluation:
+        actions, noise, *base = inputs
         features = self.features(obs)
         mean, log_std = policy = self.gaussian(features, base)
         prior = self._prior(obs, base, swapped, estimates)
-        value, cost = self._sample_value(features, policy, prior, th.randn_like(mean), estimates.sharpness)
+        value, cost = self._sample_value(features, policy, prior, noise, estimates.sharpness)
         q = self._q(features, actions)
         log_pi = gaussian_log_density((unsquash(actions) - mean) * (-log_std).exp(), log_std)
         return Evaluation(value, q, q, log_pi, cost, th.zeros_like(q, dtype=th.bool))
+
+    def behaviour(self, obs: Any, *base: th.Tensor) -> Sequence[th.Tensor]:
+        return self.gaussian(self.features(obs), base)
 
     def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
         policy = self.gaussian(self.features(obs), base)
@@ -130,7 +134,7 @@ class BoxHead(Head):
         features = self.encoder.forward(prepared)
         fixed = features.detach()
         value = self._sample_value(fixed, self.gaussian(fixed, base), prior, noise, sharpness)[0]
-        return self._outputs(features, actions), -value.mean()
+        return self._outputs(features, actions), -value
 
     def act(self, obs: Any, base: Any, sharpness: float, deterministic: bool) -> th.Tensor:
         mean, log_std = self.gaussian(self.features(obs), base)

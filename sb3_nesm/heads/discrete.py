@@ -1,9 +1,12 @@
 """The head for a finite set of actions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
+from scipy.special import entr
 from torch import nn
 
 from sb3_nesm.equations import log_posterior, soft_value
@@ -62,11 +65,12 @@ class DiscreteHead(Head):
         floor = estimates.prior_floor
         return ((1 - floor) * ratio.clamp(min=-40, max=40).exp() + floor).log() / estimates.sharpness
 
-    def value(self, obs: Any, base: Any, swapped: Any, estimates: Estimates) -> th.Tensor:
-        return soft_value(self.outputs(obs), self.log_base(base), estimates.sharpness)
+    def evaluation_inputs(self, actions: th.Tensor, base: Any) -> list[th.Tensor]:
+        return [actions] if base is None else [actions, base]
 
-    def evaluate(self, obs: Any, actions: th.Tensor, base: Any, swapped: Any, estimates: Estimates) -> Evaluation:
-        outputs, log_base, actions = self.outputs(obs), self.log_base(base), actions[:, None]
+    def evaluate(self, obs: Any, inputs: Any, swapped: Any, estimates: Estimates) -> Evaluation:
+        actions, base = inputs[0][:, None], inputs[1] if len(inputs) > 1 else None
+        outputs, log_base = self.outputs(obs), self.log_base(base)
         value = soft_value(outputs, log_base, estimates.sharpness)
         q = output = outputs.gather(1, actions)[:, 0]
         if swapped is not None:
@@ -74,14 +78,21 @@ class DiscreteHead(Head):
             q = output - self.swapped_in(swapped_outputs, base, estimates).gather(1, actions)[:, 0]
         log_pi = estimates.sharpness * (output - value) + (log_base if base is None else base.gather(1, actions)[:, 0])
         scores = outputs if base is None else base + estimates.sharpness * outputs
-        return Evaluation(value, output, q, log_pi, q - value, scores.gather(1, actions)[:, 0] >= scores.amax(1))
+        score = output if base is None else scores.gather(1, actions)[:, 0]
+        return Evaluation(value, output, q, log_pi, q - value, score >= scores.amax(1))
+
+    def behaviour(self, obs: Any, *base: th.Tensor) -> Sequence[th.Tensor]:
+        return (self.preferences(obs),)
 
     def spread(self, obs: Any, base: Any, estimates: Estimates) -> Spread:
-        outputs, log_base = self.outputs(obs), self.log_base(base)
+        # By action, since numpy too reduces over a short contiguous axis slowly.
+        outputs = self.preferences(obs).numpy(force=True).T.copy()
+        log_base = 0.0 if base is None else base.numpy(force=True).T
 
         def entropy(sharpness: float) -> float:
             logits = sharpness * outputs + log_base
-            return th.special.entr((logits - logits.logsumexp(-1, keepdim=True)).exp()).sum().item() / len(outputs)
+            weights = np.exp(logits - logits.max(0))
+            return float(entr(weights / weights.sum(0)).sum()) / outputs.shape[1]
 
         most = math.log(self.n_actions) if base is None else base.isfinite().sum(-1).log().mean().item()
         of_base = most if base is None else entropy(0.0)

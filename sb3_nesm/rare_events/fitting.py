@@ -31,7 +31,6 @@ UNWEIGHTED = 0.1
 PIECE = 2**22
 
 # Each column of the network's output has its own equation.
-_rate_corrections = th.vmap(rate_correction, in_dims=(1, None, None))
 
 
 class EigenvectorFit:
@@ -138,7 +137,7 @@ class EigenvectorFit:
         )
         weighted = delta + (len(batch) * arriving).log()
         elapsed = durations + 1e-6 * durations.mean() + 1e-12  # steps that take no time must not divide by 0
-        self.theta += SMOOTHING * _rate_corrections(weighted, elapsed, 1.0)
+        self.theta += SMOOTHING * th.from_numpy(rate_correction(weighted.numpy().T, elapsed.numpy(), 1.0))
         # With the batch's own eigenvalue divided out, nothing overflows and the eigenvector's free factor stays put.
         return weights, weighted.softmax(0)
 

@@ -1,0 +1,49 @@
+"""
+Small matrix products, rewritten as sums for the compiler to fuse with their neighbours.
+
+At these sizes a call to a BLAS library costs as much as its arithmetic, and splits the graph in two.
+"""
+
+from typing import Any
+
+import torch as th
+from torch._inductor.inductor_prims import force_stride_order
+
+# Larger products than this many multiplications are left to the library.
+MOST_MULTIPLICATIONS = 2**23
+# The rows that are summed side by side, in registers. Fewer columns than fill a vector are summed along the row.
+BLOCK, VECTOR = 8, 16
+
+
+def _stored(x: th.Tensor, contiguous: bool = True) -> th.Tensor:
+    """Keeps the compiler from computing ``x`` anew wherever it is read."""
+    return force_stride_order(x, (th.empty(x.shape, device="meta") if contiguous else x).stride())  # type: ignore[no-any-return]
+
+
+def _product(a: th.Tensor, b: th.Tensor) -> Any:
+    (rows, inner), columns = a.shape, b.shape[1]
+    if rows * inner * columns > MOST_MULTIPLICATIONS:
+        return NotImplemented
+    if columns < VECTOR:
+        a = _stored(a)
+        return th.stack([(a * column).sum(1) for column in _stored(b.T)], dim=1)
+    a, b, height = _stored(a, contiguous=False), _stored(b), rows // BLOCK
+    blocks = [a] if inner < BLOCK else a.split([height] * BLOCK * (height > 0) + [1] * (rows % BLOCK))
+    return th.cat([(block[:, :, None] * b).sum(1) for block in blocks])
+
+
+def _affine(bias: th.Tensor, a: th.Tensor, b: th.Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    product = _product(a, b)
+    return product if product is NotImplemented else beta * bias + alpha * product
+
+
+def _power(base: float, exponent: th.Tensor) -> th.Tensor:
+    """Adam's bias corrections, which would be computed again for each weight."""
+    return _stored(th.full_like(exponent, base).pow(exponent))
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    th.ops.aten.mm.default: _product,
+    th.ops.aten.addmm.default: _affine,
+    th.ops.aten.pow.Scalar: _power,
+}
