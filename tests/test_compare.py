@@ -103,6 +103,13 @@ def test_an_endless_task_is_scored_by_its_rate():
     assert train(settings("--algos dqn --envs Toy-v0 --steps 1 --rate-steps 1000"), []).curve.score == [1, 1]
 
 
+def test_hell_is_scored_below_heaven_whatever_the_time_limit_of_training():
+    flags = "--envs HeavenAndHell-v0 --steps 1 --algos eval:prior="
+    hell, heaven = (train(settings(flags + prior), []) for prior in ("[0.9,0.1]", "[0.1,0.9]"))
+    assert [heaven.curve.score[-1], heaven.optimum] == pytest.approx([1, 1])
+    assert hell.curve.score[-1] == pytest.approx((1000 - 1999) / 2000)
+
+
 def test_failures_cost_no_other_run(capsys):
     flags = f"compare --algos dqn sac --seeds 1 --steps 2 --gym-packages {TOYS} --envs"
     assert main(f"{flags} Raises-v0 Crashes-v0 toys/Short-v0".split()) == 1

@@ -114,7 +114,9 @@ def _scoring(args: Namespace, env_id: str, entry: dict[str, Any]) -> dict[str, A
         # A broken environment must not stop the others. Its own runs will fail, and report why.
         task = Task(endless=False, episode_cap=None, threshold=None)
     if args.score == "rate" or (args.score == "auto" and task.endless):
-        return {"score": "rate", "eval_size": args.rate_steps, "episode_cap": None, "threshold": args.threshold}
+        lifts_limit = task.endless and task.episode_cap and gym.spec(env_id).max_episode_steps
+        cap = args.rate_steps if lifts_limit else None
+        return {"score": "rate", "eval_size": args.rate_steps, "episode_cap": cap, "threshold": args.threshold}
     return {
         "score": "return",
         "eval_size": args.eval_episodes,

@@ -65,5 +65,5 @@ def capped_env_kwargs(env_id: str, entry: dict[str, Any], env_kwargs: dict[str, 
     cap = Task.of(env_id, {**entry, "env_kwargs": env_kwargs}).episode_cap
     if cap is None:
         return env_kwargs
-    print(f"{env_id} has no time limit, so an evaluation episode lasts at most {cap} steps")
+    print(f"{env_id} may never end, so an evaluation episode lasts at most {cap} steps")
     return {**env_kwargs, "max_episode_steps": cap}

@@ -42,10 +42,11 @@ class Task:
         """
         spec = gym.spec(env_id)
         threshold = _THRESHOLDS.get(spec.name, spec.reward_threshold)
-        limit = entry.get("env_kwargs", {}).get("max_episode_steps") or spec.max_episode_steps or 0
-        limited = limit > 0 or ExperimentManager.is_atari(env_id)
+        asked = entry.get("env_kwargs", {}).get("max_episode_steps") or 0
         if "sb3_nesm.envs" in ExperimentManager.entry_point(env_id):
-            return cls(True, None if limited else _ENDLESS_CAP, threshold)
+            # A registered limit only restarts training. Scored within it, hell would beat heaven.
+            return cls(True, None if asked > 0 else _ENDLESS_CAP, threshold)
+        limited = (asked or spec.max_episode_steps or 0) > 0 or ExperimentManager.is_atari(env_id)
         if limited or spec.name in _THRESHOLDS:
             return cls(False, None if limited else _EPISODE_CAP, threshold)
         with make_env(env_id, entry) as env:
