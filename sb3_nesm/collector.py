@@ -2,6 +2,7 @@
 
 import io
 import pathlib
+from functools import cached_property
 from typing import Any, cast
 
 import gymnasium as gym
@@ -82,11 +83,13 @@ class Collector(OffPolicyAlgorithm):
     def _setup_exploration(self) -> None:
         # A generator of its own, so that an evaluation between steps leaves the run as it is.
         self._rng = np.random.default_rng(np.random.randint(2**31))
-        self._explorer: DiscreteExplorer | BoxExplorer = (
-            DiscreteExplorer(self.policy, self.n_envs, self.noise_hold, self.optimism, self._rng, self.compile)
-            if self.policy.joint
-            else BoxExplorer(self.policy, self.n_envs, self.noise_hold, self._rng, self.compile)
-        )
+        vars(self).pop("_explorer", None)
+
+    @cached_property
+    def _explorer(self) -> DiscreteExplorer | BoxExplorer:
+        if self.policy.joint:
+            return DiscreteExplorer(self.policy, self.n_envs, self.noise_hold, self.optimism, self._rng, self.compile)
+        return BoxExplorer(self.policy, self.n_envs, self.noise_hold, self._rng, self.compile)
 
     def _excluded_save_params(self) -> list[str]:
         transient = ["_rng", "_explorer", "_masks", "_base", "_masked", "_follows", "_log_mu", "_where"]

@@ -60,7 +60,8 @@ class MLP(nn.Module):
             bias = nn.Parameter(th.empty(n_out).uniform_(-bound, bound)) if i == 0 or not layer_norm else None
             activation = (th.relu_ if activation_fn is nn.ReLU else activation_fn()) if to_go else None
             for name, part in (("weight", weight), ("bias", bias), ("activation", activation)):
-                setattr(self, f"{name}{i}", part)
+                if isinstance(part, nn.Parameter | nn.Module):
+                    setattr(self, f"{name}{i}", part)
             self.layers.append((product, weight, bias, (n_out,) if layer_norm and to_go == 1 else None, activation))
 
     def forward(self, x: th.Tensor, frozen: bool = False, ranking: bool = False) -> th.Tensor:

@@ -34,6 +34,9 @@ def _float_entries(module: nn.Module, prefix: str) -> dict[str, th.Tensor]:
 
 def _pack_module(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     state[prefix + "packed"] = th.cat([state.pop(name).ravel() for name in _float_entries(module, prefix)])
+    notes = getattr(state, "_metadata", {})  # one for each submodule, and torch assumes this one where there is none
+    for path in [path for path, note in notes.items() if note == {"version": 1}]:
+        del notes[path]
 
 
 def _unpack_module(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

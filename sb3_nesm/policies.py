@@ -17,10 +17,11 @@ from sb3_nesm.actions import JointActions
 from sb3_nesm.equations import log_posterior
 from sb3_nesm.estimates import Estimates
 from sb3_nesm.files import atomic_write
+from sb3_nesm.guards import check_finite
 from sb3_nesm.heads.box import BoxHead
 from sb3_nesm.heads.discrete import DiscreteHead
 from sb3_nesm.networks import Encoder, Quick
-from sb3_nesm.observations import batch_length, space_parts
+from sb3_nesm.observations import batch_length, map_obs, space_parts
 from sb3_nesm.packing import pack_module, pack_optimizer
 from sb3_nesm.priors import Prior, Source, mask_prior
 
@@ -201,6 +202,7 @@ class EVALPolicy(BasePolicy, Quick):
             raise ValueError("Pass the observation alone, not the (observation, info) pair that reset() returns.")
         else:
             obs, batched = self.obs_to_tensor(observation)
+        check_finite(map_obs(np.asarray, observation), "observation", "in this call")
         if action_masks is None:
             return obs, None, batched
         if self.joint is None:

@@ -27,9 +27,16 @@ def _product(a: th.Tensor, b: th.Tensor) -> Any:
     if columns < VECTOR:
         a = _stored(a)
         return th.stack([(a * column).sum(1) for column in _stored(b.T)], dim=1)
-    a, b, height = _stored(a, contiguous=False), _stored(b), rows // BLOCK
-    blocks = [a] if inner < BLOCK else a.split([height] * BLOCK * (height > 0) + [1] * (rows % BLOCK))
-    return th.cat([(block[:, :, None] * b).sum(1) for block in blocks])
+    a, b = _stored(a, contiguous=False), _stored(b)
+
+    def times_b(some_rows: th.Tensor) -> th.Tensor:
+        return (some_rows[:, :, None] * b).sum(1)
+
+    if inner < BLOCK:  # the compiler unrolls so short a sum
+        return times_b(a)
+    whole = rows - rows % BLOCK
+    blocks = [th.stack([times_b(a[i:whole:BLOCK]) for i in range(BLOCK)], dim=1).flatten(0, 1)] if whole else []
+    return th.cat([*blocks, *(times_b(a[i : i + 1]) for i in range(whole, rows))])
 
 
 def _affine(bias: th.Tensor, a: th.Tensor, b: th.Tensor, beta: float = 1, alpha: float = 1) -> Any:

@@ -1,6 +1,8 @@
 """The gradient step: one definition, run eagerly or as a compiled graph."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -71,7 +73,7 @@ class Updater:
                 *head.fit_inputs(*chunk, swapped, policy.estimates),
             )
             policy.set_training_mode(not head.encoder.weightless)
-            with th.enable_grad():
+            with th.enable_grad(), _denormals_flushed():
                 losses += self._steps(columns, replay, ridge)
             policy.set_training_mode(False)
         return th.cat(losses).mean()
@@ -185,6 +187,17 @@ class Updater:
         if key not in self._graphs:
             self._graphs[key] = BatchGraph(step, state, columns, rows, slots)
         return partial(self._graphs[key], state)
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Where a gradient stays zero, Adam's moments decay to numbers so small that a processor handles them slowly."""
+    already = sys.float_info.min / 2 == 0  # torch has no way to ask
+    th.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        th.set_flush_denormal(already)
 
 
 def _batches(columns: Sequence[th.Tensor], rows: int) -> Iterator[tuple[th.Tensor, ...]]:

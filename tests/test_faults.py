@@ -134,3 +134,16 @@ def test_ppi_needs_eval_and_an_interval():
         PPICallback(0)
     with pytest.raises(ValueError, match="needs an EVAL model"):
         DQN("MlpPolicy", Matching()).learn(1, callback=PPICallback())
+
+
+@pytest.mark.parametrize("shape", [(4,), (100, 4)])
+def test_predict_refuses_an_observation_that_is_not_a_number(shape):
+    obs = np.zeros(shape, dtype=np.float32)
+    obs.flat[-1] = np.nan
+    with pytest.raises(ValueError, match="observation is NaN"):
+        EVAL("MlpPolicy", "CartPole-v1").predict(obs)
+
+
+def test_training_leaves_the_processors_rounding_as_it_was():
+    EVAL("MlpPolicy", "CartPole-v1").learn(288)
+    assert np.float32(1e-38) / np.float32(16) > 0
