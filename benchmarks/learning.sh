@@ -18,7 +18,7 @@ defaults() {
 tuned() {
     compare classic --seeds 10 --until-solved --algos eval eval_ppi --envs CartPole-v1 Acrobot-v1 --eval-freq 250
     compare classic --seeds 10 --until-solved --algos eval eval_ppi --envs MountainCar-v0 --eval-freq 500
-    compare classic --seeds 5 --until-solved --algos eval eval_ppi --envs LunarLander-v3 --eval-freq 2000
+    compare classic --seeds 5 --until-solved --algos eval eval_ppi --envs LunarLander-v3 --eval-freq 1000
 }
 
 paper() {
@@ -67,8 +67,12 @@ ablation() {
         variants+=("eval:default,$change")
     done
     first_three ablation --seeds 5 --until-solved --algos "${variants[@]}"
-    compare ablation --seeds 3 --until-solved --algos eval:default eval:default,optimism=0 --envs Taxi-v4 \
-        --steps 75000 --eval-freq 7500
+    compare ablation --seeds 3 --until-solved --algos eval:default eval:default,optimism=0 --envs CliffWalking-v1 \
+        --steps 20000 --eval-freq 2000 --episode-cap 200
+    compare ablation --seeds 3 --algos eval:default eval:default,damping=0 --envs LunarLander-v3 \
+        --steps 32000 --eval-freq 16000
+    compare ablation --seeds 3 --algos eval:default eval:default,ridge=0 --envs LostSalesInventory-v0 \
+        --steps 50000 --eval-freq 50000 --rate-steps 200000
 }
 
 [ $# -gt 0 ] || set -- defaults tuned paper toy_text discount pendulum sparse swimmer mujoco minatar ablation

@@ -16,7 +16,7 @@ Acrobot-v1: &eager
 CartPole-v1:
   <<: *eager
   learning_starts: 64
-  damping: 0.002
+  damping: 0.006
   weight_averaging: 0.3
 
 MountainCar-v0:
@@ -26,12 +26,17 @@ MountainCar-v0:
 LunarLander-v3:
   <<: *eager
   n_timesteps: 40000
+  train_freq: 16
+  target_update_interval: 16
   reset_delay: 40
 
 Pendulum-v1:
   <<: *eager
   train_freq: 16
   target_update_interval: 16
+  learning_starts: 256
+  noise_hold: 8
+  damping: 0.02
 
 MountainCarContinuous-v0:
   policy: MlpPolicy
@@ -41,10 +46,12 @@ Swimmer-v5:
   policy: MlpPolicy
   n_timesteps: 200000
 
+# A long, gentle warm-up shows the cheetah enough of being upright that it does not learn to run on its back.
 Hopper-v5: &locomotion
   <<: *eager
   n_timesteps: 30000
-  learning_starts: 256
+  learning_starts: 5000
+  noise_hold: 1
   train_freq: 16
   target_update_interval: 16
   policy_kwargs: "dict(n_critics=2)"

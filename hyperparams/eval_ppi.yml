@@ -25,12 +25,17 @@ MountainCar-v0:
 LunarLander-v3:
   <<: *eager
   n_timesteps: 40000
+  train_freq: 16
+  target_update_interval: 16
   reset_delay: 40
 
 Pendulum-v1:
   <<: *eager
   train_freq: 16
   target_update_interval: 16
+  learning_starts: 256
+  noise_hold: 8
+  damping: 0.02
 
 MountainCarContinuous-v0:
   policy: MlpPolicy
@@ -42,10 +47,12 @@ Swimmer-v5:
   n_timesteps: 200000
   callback: sb3_nesm.PPICallback
 
+# A long, gentle warm-up shows the cheetah enough of being upright that it does not learn to run on its back.
 Hopper-v5: &locomotion
   <<: *eager
   n_timesteps: 30000
-  learning_starts: 256
+  learning_starts: 5000
+  noise_hold: 1
   train_freq: 16
   target_update_interval: 16
   policy_kwargs: "dict(n_critics=2)"

@@ -13,7 +13,8 @@ ROUND_STEPS = 32
 #: Running statistics cover this share of the gradient steps so far.
 STATISTICS_SPAN = 0.1
 FIRST_LEARNING_RATE = 3e-3
-RIDGE_PEAK = 20_000
+#: The L2 penalty is at its strongest between these ages.
+RIDGE_FROM, RIDGE_UNTIL = 8000, 20_000
 #: At this age an automatic β has let go of a user's prior by half.
 LETTING_GO_STEPS = 8000
 #: Limits on β times the reward scale: for the exploring policy under a uniform prior, and for a Box actor.
@@ -51,11 +52,11 @@ def overfitting_risk(estimates: Estimates, target_variance: float) -> float:
     """
     The share of the targets that is noise, over the amount of experience, as in a Bayesian ridge regression.
 
-    A young network explains little even of exact targets, so this starts from zero and peaks at ``RIDGE_PEAK`` steps.
+    A young network explains little even of exact targets, so this starts from zero.
     """
     noise = min(1.0, estimates.loss / target_variance) if target_variance else 0.0
-    experience = estimates.age / RIDGE_PEAK
-    return noise * (experience**2 if experience < 1 else 1 / experience)
+    age = max(estimates.age, 1)
+    return noise * min((age / RIDGE_FROM) ** 2, 1, RIDGE_UNTIL / age)
 
 
 def update_scale(

@@ -69,7 +69,7 @@ class EVAL(Learner):
     :param prior: π0: a probability vector, a function of one observation, a torch module or a trained model
     :param prior_smoothing: The share of the uniform policy in the prior, or for Box actions its variance.
         By default it is 0.05 where the prior names one action, and 0 elsewhere.
-    :param compile: Whether to run the gradient step as a compiled graph
+    :param compile: Whether to run the gradient step, the targets and acting as compiled graphs
     :param loss: "residual", or "u" for the paper's squared loss on u
     :param behaviour_entropy: How soft the exploring policy is, from 0 to 1. ``None`` explores with the policy itself.
     :param noise_hold: The most steps that the exploration noise is kept

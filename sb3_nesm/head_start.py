@@ -1,8 +1,10 @@
 """
 What speeds up the first steps of learning and would bias the answer if it stayed.
 
-Each is a term added to the residual. All fade to exactly zero with the model's age, and never return.
+Most are terms added to the residual. All fall to exactly zero with the model's age, and never return.
 """
+
+import math
 
 import numpy as np
 import torch as th
@@ -15,17 +17,40 @@ from sb3_nesm.targets import Steps
 
 SHORT_FADE, LONG_FADE = 20_000, 40_000
 # A low V is damped less than a high one, so that a distant failure is still seen coming.
-BAD_NEWS_SHARE = 0.4
+BAD_NEWS_SHARE = 0.6
+# What full caution multiplies these by.
+CAUTIOUS_WINDOW, CAUTIOUS_THETA_STEP, CAUTIOUS_DAMPING, CAUTIOUS_RIDGE = 0.375, 1 / 6, 4 / 3, 2.0
 # The share of the rewards' variance that the actions may leave unexplained, for curiosity to go on.
 UNEXPLAINED = 1e-4
 # Once a reward has depended on the state, curiosity shrinks by this factor each round, and soon stops.
 CURIOSITY_DECAY, LEAST_CURIOSITY = 0.8, 0.01
 
 
-def strength(estimates: Estimates, automatic: bool) -> float:
-    """From 1 at birth to exactly 0. It lasts longer where episodes end, unless a numeric β asks for exactness."""
-    steps = LONG_FADE if automatic and 0 < estimates.first_ending < SHORT_FADE else SHORT_FADE
+def strength(estimates: Estimates, automatic: bool, box: bool) -> float:
+    """
+    From 1 at birth to exactly 0.
+
+    It lasts longer where episodes end, and for Box actions, unless a numeric β asks for exactness.
+    """
+    steps = LONG_FADE if automatic and (box or 0 < estimates.first_ending < SHORT_FADE) else SHORT_FADE
     return max(0.0, 1 - (estimates.age / steps) ** 2)
+
+
+def damping_share(estimates: Estimates) -> float:
+    """From a third, where all rewards are alike and only a distant ending tells states apart, to 1."""
+    return min(1.0, 1 / 3 + 2 * math.sqrt(estimates.reward_variance) / estimates.scale)
+
+
+def caution(estimates: Estimates) -> float:
+    """
+    From 0 to 1 on a task that has endings: the share of the rewards' mean square that is their variance.
+
+    Such rewards guide a network locally, while long sums of them are mostly noise, and so is θ, which every ending
+    multiplies by the reset delay. Caution shortens the windows, slows θ, and strengthens the damping and the ridge.
+    """
+    if not estimates.first_ending or estimates.age >= LONG_FADE:
+        return 0.0
+    return min(1.0, estimates.reward_variance / estimates.scale**2)
 
 
 def damping_term(steps: Steps) -> np.ndarray:

@@ -12,6 +12,7 @@ from sb3_nesm.adaptation import ROUND_STEPS, STATISTICS_SPAN, recent_weight
 from sb3_nesm.buffers import WindowBuffer, sample_steps
 from sb3_nesm.collector import Collector
 from sb3_nesm.equations import on_policy_weights, rate_correction, residual, terminal_value, traced_residual
+from sb3_nesm.head_start import CAUTIOUS_DAMPING, CAUTIOUS_RIDGE, CAUTIOUS_THETA_STEP, CAUTIOUS_WINDOW
 from sb3_nesm.heads.base import Head
 from sb3_nesm.networks import move_towards
 from sb3_nesm.replay import Replay, steps_that_fit
@@ -79,7 +80,8 @@ class Learner(Collector):
             delta = steps.where_usable(self._with_head_start(delta, duration, steps, replay))
 
             correction = rate_correction(delta.ravel(), duration.ravel(), self.risk * estimates.sharpness).item()
-            change = (1 - (1 - self.theta_step) ** (n / ROUND_STEPS)) * correction
+            theta_step = self._tempered(self.theta_step, CAUTIOUS_THETA_STEP)
+            change = (1 - (1 - theta_step) ** (n / ROUND_STEPS)) * correction
             estimates.theta += estimates.scale * change
 
             targets = steps.evaluation.output + traced_residual(delta - change * duration, steps.carry)
@@ -98,6 +100,17 @@ class Learner(Collector):
         """Whether this round of ``n`` gradient steps is the first, or the first since a multiple of the interval."""
         return self.policy.estimates.updates % interval < n
 
+    def _may_overfit(self) -> bool:
+        """Whether a plain perceptron ranks discrete actions from Box observations, with no exact objective to meet."""
+        encoder = self.policy.online.encoder
+        return bool(encoder.normalizers and encoder.weightless and self.policy.joint and self.beta == "auto")
+
+    def _tempered(self, setting: float, factor: float) -> float:
+        """A setting, moved towards ``factor`` times itself by the head start's caution."""
+        if not (self.damping and self._may_overfit()):
+            return setting
+        return float(setting * factor ** head_start.caution(self.policy.estimates))
+
     def _residuals(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
         """δ for each step in units of the reward scale, and the time that θ was charged for in it."""
         estimates = self.policy.estimates
@@ -113,10 +126,11 @@ class Learner(Collector):
         """δ with the early terms. A numeric β asks for an exact objective, so it gets only the damping."""
         policy, estimates = self.policy, self.policy.estimates
         automatic = self.beta == "auto"
-        if not (strength := head_start.strength(estimates, automatic)):
+        if not (strength := head_start.strength(estimates, automatic, policy.joint is None)):
             return delta
         if self.damping:
-            delta += strength * self.damping * head_start.damping_term(steps)
+            damping = self._tempered(self.damping, CAUTIOUS_DAMPING) * head_start.damping_share(estimates)
+            delta += strength * damping * head_start.damping_term(steps)
         if automatic and self.damping and steps.v_start is not None:
             delta += strength * head_start.delay_refund(steps, duration, estimates)
         if automatic and self.curiosity and estimates.curious and policy.lagged.encoder.normalizers:
@@ -170,7 +184,8 @@ class Learner(Collector):
         size = max(batch_size, n * batch_size // TARGET_USES)
         if isinstance(buffer, WindowBuffer):
             # Only at κ = 0 do the residuals have mean zero, so that they can be summed.
-            length = 1 if self.risk else max(1, min(self.n_steps, size // LEAST_WINDOWS))
+            longest = 1 if self.risk else round(self._tempered(self.n_steps, CAUTIOUS_WINDOW))
+            length = max(1, min(longest, size // LEAST_WINDOWS))
             windows = buffer.sample_windows(math.ceil(size / length), length, self._rng)
         else:
             windows = sample_steps(buffer, min(size, 8 * steps_that_fit(self.policy, batch_size)))
@@ -190,8 +205,10 @@ class Learner(Collector):
         if encoder.normalizers and self._due(STEER_EVERY, n):
             encoder.observe(replay.sample_states()[0], recent_weight(estimates, STEER_EVERY, STATISTICS_SPAN))
         ridge = 0.0
-        if encoder.normalizers and encoder.weightless and policy.joint and self.beta == "auto":
-            ridge = self.ridge * adaptation.overfitting_risk(estimates, adaptation.variance(targets))
+        if self._may_overfit():
+            ridge = self._tempered(self.ridge, CAUTIOUS_RIDGE) * adaptation.overfitting_risk(
+                estimates, adaptation.variance(targets)
+            )
 
         size = n * replay.batch_size
         order = np.concatenate([self._rng.permutation(replay.size) for _ in range(math.ceil(size / replay.size))])
