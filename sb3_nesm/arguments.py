@@ -5,6 +5,7 @@ import numbers
 import warnings
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from torch import nn
@@ -151,7 +152,10 @@ def check_action_space(space: spaces.Space) -> None:
     """Raise a ``ValueError`` unless EVAL can act in this space."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
         raise ValueError(f"EVAL's action space must be Discrete, MultiDiscrete, MultiBinary or Box, not {space}.")
-    if isinstance(space, spaces.Box) and not (space.is_bounded() and (space.low < space.high).all()):
+    if not isinstance(space, spaces.Box):
+        return
+    width = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2  # the largest floats stand for ±∞ too
+    if not (space.is_bounded() and ((width > 0) & (width < np.finfo(np.float32).max / 2)).all()):
         raise ValueError(
             f"EVAL needs a bounded action box with low < high, for a uniform prior, but the action space is {space}."
         )

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch as th
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_nesm.heads.base import Head
@@ -19,7 +20,6 @@ OPTIONS: dict[str, Any] = {
     "cpp.threads": 1,
     "cpp.enable_floating_point_contract_flag": "fast",
     "size_asserts": False,
-    "assert_indirect_indexing": False,
 }
 
 
@@ -45,7 +45,7 @@ class BatchGraph:
     """
     Applies a function to one batch of rows after another. What it does is traced once, autograd included.
 
-    :param function: Takes a batch of each column, and returns tensors with at least one axis
+    :param function: Takes a batch of each column, and returns tensors. A scalar counts as one row.
     :param state: The other tensors that it reads or changes. Tracing leaves them as they were.
     :param columns: Examples, with any number of rows
     :param rows: The rows in a batch
@@ -65,7 +65,7 @@ class BatchGraph:
         self.inputs = [column[th.arange(rows * slots, device=device) % len(column)] for column in columns]
         batch, before = [column[:rows].clone() for column in self.inputs], [x.detach().clone() for x in state]
         try:
-            traced: Any = make_fx(lambda *tensors: tuple(function(*tensors[n_state:])))(*state, *batch)
+            traced = _trace(lambda *tensors: tuple(map(th.atleast_1d, function(*tensors[n_state:]))), *state, *batch)
         finally:
             with th.no_grad():
                 th._foreach_copy_(state, before)
@@ -119,6 +119,30 @@ class BatchGraph:
         for _ in range(0, length, self.rows):
             self.run()
         return [output[: length * len(output) // capacity] for output in self.outputs]
+
+
+def _trace(function: Step, *tensors: th.Tensor) -> Any:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    try:
+        with _TraceableOneHot():
+            return make_fx(function)(*tensors)
+    except RuntimeError as error:
+        if "_local_scalar_dense" not in str(error):
+            raise
+        raise ValueError(
+            "compile=True cannot trace the features extractor, which branches on its data or reads a number from it. "
+            "Use torch.where there, or pass compile=False."
+        ) from error
+
+
+class _TraceableOneHot(TorchFunctionMode):
+    """SB3 encodes Discrete observations with torch's ``one_hot``, whose range check reads their values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is th.nn.functional.one_hot and (n := (kwargs or {}).get("num_classes", -1)) > 0:
+            return (args[0][..., None] == th.arange(n, device=args[0].device)).long()
+        return function(*args, **kwargs or {})
 
 
 def _record_cuda(call: Callable[[], Any]) -> list[Callable[[], Any]]:

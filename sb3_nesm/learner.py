@@ -206,9 +206,8 @@ class Learner(Collector):
             encoder.observe(replay.sample_states()[0], recent_weight(estimates, STEER_EVERY, STATISTICS_SPAN))
         ridge = 0.0
         if self._may_overfit():
-            ridge = self._tempered(self.ridge, CAUTIOUS_RIDGE) * adaptation.overfitting_risk(
-                estimates, adaptation.variance(targets)
-            )
+            risk = adaptation.overfitting_risk(estimates, adaptation.variance(targets))
+            ridge = self._tempered(self.ridge, CAUTIOUS_RIDGE) * risk
 
         size = n * replay.batch_size
         order = np.concatenate([self._rng.permutation(replay.size) for _ in range(math.ceil(size / replay.size))])

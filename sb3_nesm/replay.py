@@ -84,10 +84,8 @@ class Replay:
             if self._whole is None:
                 yield positions, self._read(positions)
             else:
-                yield (
-                    positions,
-                    Chunk(*_map_states(methodcaller("index_select", 0, self.tensor(positions)), self._whole)),
-                )
+                select = methodcaller("index_select", 0, self.tensor(positions))
+                yield positions, Chunk(*_map_states(select, self._whole))
 
     def sample_states(self) -> tuple[Any, Any]:
         """Enough observations, with their base priors, to estimate their statistics."""

@@ -166,7 +166,7 @@ class Updater:
         """A step through the optimiser's own interface."""
         loss, *gradients = gradients_of(*batch)
         for parameter, gradient in zip(self.parameters, self._penalized(gradients), strict=True):
-            parameter.grad = gradient
+            parameter.grad = gradient.view_as(parameter)
         self.policy.optimizer.step()
         self.policy.optimizer.zero_grad()
         return loss.clone()

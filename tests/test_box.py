@@ -55,7 +55,10 @@ def test_sacs_arguments_are_honoured():
     assert 0.5 * np.log(2 * np.pi * np.e * actions.var()) == pytest.approx(-0.5, abs=0.25)
 
 
-@pytest.mark.parametrize("box", [spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(np.zeros(2), np.array([1.0, 0.0]))])
+@pytest.mark.parametrize(
+    "box",
+    [spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-3e38, 3e38, (1,)), spaces.Box(np.zeros(2), np.array([1.0, 0.0]))],
+)
 def test_a_box_without_a_uniform_density_is_refused(box):
     with pytest.raises(ValueError, match="bounded action box"):
         EVAL("MlpPolicy", Matching(action_space=box))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from tasks import Masked, vector_matching
 from test_pipelines import BatchNormed
 
@@ -13,11 +14,23 @@ from sb3_nesm.products import MOST_MULTIPLICATIONS
 
 
 class Steady(BatchNormed):
-    """Without dropout, whose draws differ once compiled."""
+    """Without dropout, whose draws differ once compiled, and with a weight that has no axes."""
 
     def __init__(self, space):
         super().__init__(space)
-        self.net = self.net[:2]
+        self.net, self.gain = self.net[:2], th.nn.Parameter(th.tensor(1.0))
+
+    def forward(self, obs):
+        return self.gain * super().forward(obs)
+
+
+class Counted(BaseFeaturesExtractor):
+    def __init__(self, space, branches=False):
+        super().__init__(space, 4)
+        self.layer, self.branches = th.nn.Linear(space.n, 4), branches
+
+    def forward(self, obs):
+        return self.layer(obs.flatten(1)) * (2 if self.branches and obs.max() > 0 else 1)
 
 
 CUSTOM = {"features_extractor_class": Steady, "optimizer_class": th.optim.SGD}
@@ -30,6 +43,7 @@ ODD = {"batch_size": 50, "policy_kwargs": {"net_arch": [21, 9]}, "prior": [0.2, 
         (lambda: "CartPole-v1", {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.01}}}),
         (lambda: "Pendulum-v1", {"max_grad_norm": 1.0}),
         (lambda: make_vec_env(Masked, 3), ODD),
+        (Masked, {"policy_kwargs": {"features_extractor_class": Counted}}),
         (vector_matching, {"beta": 2, "risk": 1, "policy_kwargs": CUSTOM}),
     ],
 )
@@ -72,6 +86,20 @@ def test_a_graph_gives_its_function_for_any_number_of_rows(large):
         x = th.randn(length, inner)
         weights[0].mul_(-1)
         th.testing.assert_close(graph(weights, x), function(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_graph_refuses_an_index_out_of_range():
+    table = [th.zeros(3, 2)]
+    graph = BatchGraph(lambda index: [table[0].index_select(0, index)], table, [th.zeros(1, dtype=th.long)], 4, slots=1)
+    graph(table, th.tensor([0, 2]))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        graph(table, th.tensor([0, 3]))
+
+
+def test_an_extractor_that_branches_is_named():
+    custom = {"features_extractor_class": Counted, "features_extractor_kwargs": {"branches": True}}
+    with pytest.raises(ValueError, match=r"features extractor.*compile=False"):
+        EVAL("MlpPolicy", Masked(), compile=True, policy_kwargs=custom).learn(288)
 
 
 def test_without_a_compiler_the_error_says_so():
