@@ -28,7 +28,7 @@ LunarLander-v3:
   n_timesteps: 40000
   train_freq: 16
   target_update_interval: 16
-  reset_delay: 40
+  learning_starts: 256
 
 Pendulum-v1:
   <<: *eager

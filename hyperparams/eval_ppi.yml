@@ -27,7 +27,9 @@ LunarLander-v3:
   n_timesteps: 40000
   train_freq: 16
   target_update_interval: 16
-  reset_delay: 40
+  reset_delay: 25
+  noise_hold: 6
+  damping: 0.0135
 
 Pendulum-v1:
   <<: *eager

@@ -33,17 +33,19 @@ class Counted(BaseFeaturesExtractor):
         return self.layer(obs.flatten(1)) * (2 if self.branches and obs.max() > 0 else 1)
 
 
+# With its usual ε, Adam turns the rounding of a gradient near zero into a whole step.
+ADAM = {"optimizer_kwargs": {"eps": 1e-3, "weight_decay": 0.01}}
 CUSTOM = {"features_extractor_class": Steady, "optimizer_class": th.optim.SGD}
-ODD = {"batch_size": 50, "policy_kwargs": {"net_arch": [21, 9]}, "prior": [0.2, 0.3, 0.5]}
+ODD = {"batch_size": 50, "policy_kwargs": {"net_arch": [21, 9], **ADAM}, "prior": [0.2, 0.3, 0.5]}
 
 
 @pytest.mark.parametrize(
     ("make_env", "arguments"),
     [
-        (lambda: "CartPole-v1", {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.01}}}),
-        (lambda: "Pendulum-v1", {"max_grad_norm": 1.0}),
+        (lambda: "CartPole-v1", {"policy_kwargs": ADAM}),
+        (lambda: "Pendulum-v1", {"max_grad_norm": 1.0, "policy_kwargs": ADAM}),
         (lambda: make_vec_env(Masked, 3), ODD),
-        (Masked, {"policy_kwargs": {"features_extractor_class": Counted}}),
+        (Masked, {"policy_kwargs": {"features_extractor_class": Counted, **ADAM}}),
         (vector_matching, {"beta": 2, "risk": 1, "policy_kwargs": CUSTOM}),
     ],
 )
