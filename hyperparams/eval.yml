@@ -5,9 +5,9 @@ default:
   n_timesteps: 50000
 
 # Four gradient steps for each sample, with fresh targets for each 32 of them.
-Acrobot-v1: &eager
+MountainCar-v0: &eager
   policy: MlpPolicy
-  n_timesteps: 5000
+  n_timesteps: 10000
   learning_starts: 128
   train_freq: 8
   gradient_steps: 32
@@ -15,13 +15,15 @@ Acrobot-v1: &eager
 
 CartPole-v1:
   <<: *eager
+  n_timesteps: 5000
   learning_starts: 64
   damping: 0.006
   weight_averaging: 0.3
 
-MountainCar-v0:
+Acrobot-v1:
   <<: *eager
-  n_timesteps: 10000
+  n_timesteps: 5000
+  noise_hold: 4
 
 LunarLander-v3:
   <<: *eager
@@ -32,6 +34,7 @@ LunarLander-v3:
 
 Pendulum-v1:
   <<: *eager
+  n_timesteps: 5000
   train_freq: 16
   target_update_interval: 16
   learning_starts: 256
@@ -46,7 +49,7 @@ Swimmer-v5:
   policy: MlpPolicy
   n_timesteps: 200000
 
-# A long, gentle warm-up shows the cheetah enough of being upright that it does not learn to run on its back.
+# Without a long warm-up of unheld noise, the cheetah mostly settles on a slow gait.
 Hopper-v5: &locomotion
   <<: *eager
   n_timesteps: 30000

@@ -49,7 +49,7 @@ Swimmer-v5:
   n_timesteps: 200000
   callback: sb3_nesm.PPICallback
 
-# A long, gentle warm-up shows the cheetah enough of being upright that it does not learn to run on its back.
+# Without a long warm-up of unheld noise, the cheetah mostly settles on a slow gait.
 Hopper-v5: &locomotion
   <<: *eager
   n_timesteps: 30000
