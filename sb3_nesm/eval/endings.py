@@ -89,6 +89,8 @@ def ending(state: State, reset_delay: float | None, reset_reward: float, youth: 
         delay = reset_delay
     elif e.episodic:
         delay, hazard = e.delay * state.scale.duration, e.truncated
+        if e.mean_length and not e.length_variance:  # episodes of one length rank alike under any delay
+            delay = 0.0
     else:  # one ending does not make a task episodic
         delay = 0.0
     if not youth or not e.time:
