@@ -25,7 +25,7 @@ from tqdm import tqdm
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks import tables
-from benchmarks.suite_tasks import RATE_STEPS, Judge, theta_error
+from benchmarks.judge import RATE_STEPS, Judge, theta_error
 from sb3_nesm import zoo
 from sb3_nesm.compare.plan import plan
 from sb3_nesm.compare.records import Run, Settings, load_runs
@@ -49,8 +49,8 @@ class Family:
     :param group: A name that selects it together with its kin
     :param env: The environment's id
     :param measure: The "gap" below the optimal rate, the "return gap" below the best return, the "return" itself,
-        or the "steps" to solve, at which training stops
-    :param target: What each run should reach: a gap as a share of the optimum, a return, or a number of steps
+        the "lead" over the task's textbook rule, or the "steps" to solve, at which training stops
+    :param target: What each run should reach: a gap or a lead as a share, a return, or a number of steps
     :param looks: The steps at which the full form reports. The last is its budget.
     :param quick: The quick form's number of runs and its budget, or None to leave the family out
     :param runs: The full form's number of runs
@@ -62,7 +62,7 @@ class Family:
 
     group: str
     env: str
-    measure: Literal["gap", "return gap", "return", "steps"]
+    measure: Literal["gap", "return gap", "return", "lead", "steps"]
     target: float
     looks: tuple[int, ...]
     quick: tuple[int, int] | None
@@ -86,6 +86,10 @@ def _classic(env: str, target: int, budget: int, quick_budget: int, eval_freq: i
     return Family("classic", env, "steps", target, (budget,), (2, quick_budget), eval_freq=eval_freq)
 
 
+def _combinatorial(env: str, measure: Any, target: float, steps: int, runs: int = 3, **others: Any) -> Family:
+    return Family("combinatorial", env, measure, target, (steps,), None, runs, **others)
+
+
 def _minatar(game: str, target: float, quick: tuple[int, int] | None = None) -> Family:
     return Family("minatar", f"MinAtar/{game}-v1", "return", target, (200_000,), quick, runs=3, episodes=30)
 
@@ -95,7 +99,13 @@ FAMILIES = {
     "queues": _endless("RandomQueues-v0"),
     "mdp": _endless("RandomMDP-v0", n_states=30, n_actions=4),
     "chain": _endless("RandomChain-v0"),
-    "products": Family("combinatorial", "MultiProductInventory-v0", "gap", 0.02, (200_000,), None, 3, drawn=True),
+    "switches": _combinatorial("Suite/Switches-v0", "gap", 0.0, 20_000, runs=5),
+    "pairs": _combinatorial("Suite/Switches-v0", "gap", 0.0, 20_000, runs=5, env_kwargs={"paired": True}),
+    "products": _combinatorial("MultiProductInventory-v0", "gap", 0.02, 200_000, drawn=True),
+    "20-products": _combinatorial(
+        "MultiProductInventory-v0", "lead", 0.0, 200_000, drawn=True, env_kwargs={"n_products": 20}
+    ),
+    "mobile-small": _combinatorial("Suite/MobileSmall-v0", "lead", 0.0, 100_000),
     "regulator": Family("box", "RandomRegulator-v0", "gap", 0.1, (10_000, 20_000, 30_000), (3, 10_000), 10, drawn=True),
     "lake": Family("lakes", "RandomLake-v0", "return gap", 0.1, (60_000,), (2, 30_000), 10, drawn=True),
     "FrozenLake8x8": Family("lakes", "Suite/FrozenLake8x8-v0", "return", 0.8, (60_000, 150_000), (2, 60_000)),
@@ -148,7 +158,7 @@ def planned_runs(family: Family, variant: str, first_seed: int) -> list[Settings
         no_eval_at_start=True,
         first_seed=first_seed,
         seeds=family.runs,
-        score="rate" if family.measure == "gap" else "return",
+        score="rate" if family.measure in ("gap", "lead") else "return",
         rate_steps=RATE_STEPS,
         eval_episodes=family.episodes,
         episode_cap=None,
@@ -156,7 +166,7 @@ def planned_runs(family: Family, variant: str, first_seed: int) -> list[Settings
     )
     runs = []
     for settings in plan(flags):
-        if family.measure.endswith("gap") and (wrappers := WRAPPERS & settings.hyperparams.keys()):
+        if family.measure.endswith(("gap", "lead")) and (wrappers := WRAPPERS & settings.hyperparams.keys()):
             raise InputError(f"{family.env} is scored from its model, which knows nothing of {min(wrappers)}")
         drawn = {"seed": settings.seed} if family.drawn else {}
         env_kwargs = family.env_kwargs | drawn | settings.hyperparams.get("env_kwargs", {})
@@ -185,6 +195,8 @@ def measured(family: Family, run: Run, look: int) -> float:
     if family.measure == "steps":
         return cost_to_solve(run, "steps")
     score = next(score for steps, score in zip(run.curve.steps, run.curve.score, strict=True) if steps >= look)
+    if family.measure == "lead":
+        return (score - run.optimum) / abs(run.optimum)
     return score if family.measure == "return" else max(run.optimum - score, 0) / abs(run.optimum)
 
 
@@ -192,7 +204,7 @@ def cells(name: str, family: Family, runs: list[Run], look: int) -> Iterator[str
     """The cells of one row. A run that failed counts as missing the target, and is left out of the other cells."""
     done = [run for run in runs if run.status == "done"]
     values = np.array([measured(family, run, look) for run in done])
-    sign = -1 if family.measure == "return" else 1  # Then lower is better.
+    sign = -1 if family.measure in ("return", "lead") else 1  # Then lower is better.
     pattern = {"steps": "{:,.0f}", "return": "{:.4g}"}.get(family.measure, "{:.1%}")
     errors = [error for run in done if look == family.looks[-1] and (error := theta_error(run)) is not None]
     yield from (name, f"`{runs[0].settings.label}`", family.measure, f"{look:,}")

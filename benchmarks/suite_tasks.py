@@ -1,22 +1,11 @@
-"""What the suite's workers import: its own tasks, and the callback that scores a run with as little noise as it can."""
+"""The suite's own tasks. Pass ``--gym-packages benchmarks.suite_tasks`` to use them elsewhere."""
 
-import json
-from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from sb3_nesm import envs, evaluate_rate, exact
-from sb3_nesm.compare.evaluation import CurveCallback
-from sb3_nesm.compare.records import Run
-from sb3_nesm.zoo.tasks import make_env
-
-#: Copies of a regulator, the steps in which they forget their start, and the steps that count.
-COPIES, SETTLING_STEPS, SCORED_STEPS = 200, 100, 300
-#: Steps of the final policy from which its rate is measured, and those that do where only the spread is unknown.
-RATE_STEPS, SPREAD_STEPS = 20_000, 5_000
+from sb3_nesm import envs
 
 
 class LimitAsEnding(gym.Wrapper):
@@ -25,6 +14,60 @@ class LimitAsEnding(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated or truncated, False, info
+
+
+class Switches(gym.Env):
+    """Random bits. Each switch is paid for matching its bit, or each pair of switches for differing."""
+
+    def __init__(self, n: int = 20, paired: bool = False, render_mode: str | None = None):
+        self.observation_space, self.action_space = gym.spaces.MultiBinary(n), gym.spaces.MultiBinary(n)
+        self.paired, self.most = paired, n // 2 if paired else n
+
+    def reward(self, bits: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """For one observation and its action, or for a batch."""
+        return (action[..., ::2] != action[..., 1::2] if self.paired else action == bits).sum(-1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._draw(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        reward = float(self.reward(self.bits, action))
+        return self._draw(), reward, False, False, {}
+
+    def _draw(self) -> np.ndarray:
+        self.bits = self.np_random.integers(2, size=self.action_space.shape, dtype=np.int8)
+        return self.bits
+
+
+class Mobile(gym.Wrapper):
+    """
+    mobile-env's central task, with the same dynamics. It remembers signal strengths, which are most of a step's cost,
+    and it heeds the seed of ``reset``: otherwise every copy's users would walk the same paths.
+    """
+
+    def __init__(self, size: str, render_mode: str | None = None):
+        super().__init__(gym.make(f"mobile_env:mobile-{size}-central-v0").unwrapped)
+        snr, known = self.env.channel.snr, {}
+
+        def remembered(station: Any, user: Any) -> float:
+            if (key := (station.bs_id, int(user.x), int(user.y))) not in known:  # the users are alike
+                known[key] = snr(station, user)
+            return known[key]
+
+        self.env.channel.snr, self.env.strongest_cell = remembered, self.strongest_cell
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            self.env.movement.rng = np.random.default_rng(seed)
+        return self.env.reset(seed=seed, options=options)
+
+    def strongest_cell(self, observations: np.ndarray) -> np.ndarray:
+        """Connect each user to its strongest cell, and then drop its others. Action i toggles cell i − 1."""
+        users, cells = observations.reshape(len(observations), self.env.NUM_USERS, -1), self.env.NUM_STATIONS
+        connected, best = users[..., :cells] > 0, users[..., cells : 2 * cells].argmax(-1, keepdims=True)
+        wrong = (connected != (np.arange(cells) == best)) * (2 - connected)
+        return np.where(wrong.any(-1), wrong.argmax(-1) + 1, 0)
 
 
 def terminating_pendulum(render_mode: str | None = None) -> gym.Env:
@@ -47,89 +90,8 @@ def flat_minigrid(name: str, render_mode: str | None = None) -> gym.Env:
 
 gym.register("Suite/TerminatingPendulum-v0", f"{__name__}:terminating_pendulum")
 gym.register("Suite/FrozenLake8x8-v0", f"{__name__}:frozen_lake_8x8", max_episode_steps=200)
+gym.register("Suite/Switches-v0", f"{__name__}:Switches")
+for size in ("small", "medium"):
+    gym.register(f"Suite/Mobile{size.title()}-v0", f"{__name__}:Mobile", kwargs={"size": size})
 for grid in ("Empty-5x5", "DoorKey-5x5"):
     gym.register(f"Suite/{grid}-v0", f"{__name__}:flat_minigrid", kwargs={"name": grid})
-
-
-class _RewardLog(VecEnvWrapper):
-    def __init__(self, venv: VecEnv) -> None:
-        super().__init__(venv)
-        self.rewards: list[np.ndarray] = []
-
-    def reset(self) -> Any:
-        return self.venv.reset()
-
-    def step_wait(self) -> Any:
-        step = self.venv.step_wait()
-        normalizer = getattr(self.venv, "get_original_reward", None)
-        self.rewards.append(normalizer() if normalizer else step[1].copy())
-        return step
-
-
-class Judge(CurveCallback):
-    """
-    Score a finite task from its model, a regulator under the optimal controller's noise, and others by sampling.
-
-    The run's ``optimum`` is the best score, and its ``reason`` holds what the final policy earns, as JSON.
-    """
-
-    #: The policy's reward per step at the last evaluation, if that gave it without sampling.
-    earned: float | None = None
-
-    @cached_property
-    def task(self) -> Any:
-        """The environment, without its wrappers."""
-        return make_env(self.settings.env, self.settings.hyperparams).unwrapped
-
-    def result(self) -> Run:
-        run = super().result()
-        if run.theta is not None:
-            log = _RewardLog(self.eval_env)
-            sampled, _ = evaluate_rate(self.model, log, RATE_STEPS if self.earned is None else SPREAD_STEPS)
-            earned = sampled if self.earned is None else self.earned
-            run.reason = json.dumps({"earned": earned, "spread": float(np.std(log.rewards))})
-        return run
-
-    def _optimum(self) -> float | None:
-        return self.task.best_return() if isinstance(self.task, envs.EpisodicMDP) else super()._optimum()
-
-    def _evaluate(self) -> tuple[float, float]:
-        if isinstance(self.task, envs.EpisodicMDP):
-            total, length = self.task.expected_episode(self._act(np.arange(len(self.task.P))))
-            self.earned = total / length
-            return total, 0.0
-        if self.settings.score != "rate":
-            return super()._evaluate()
-        if isinstance(self.task, envs.Regulator):
-            optimal = self._regulator_rate(self.task.optimal_action)
-            self.earned = self.task.optimal_rate() * self._regulator_rate(self._act) / optimal
-        else:
-            actions = self._act(self.task.observations)
-            self.earned = exact.policy_rate(self._mdp, actions)
-        return self.earned, 0.0
-
-    @cached_property
-    def _mdp(self) -> exact.MDP:
-        return exact.from_env(self.task)
-
-    def _act(self, observations: np.ndarray) -> np.ndarray:
-        if (normalizer := self.model.get_vec_normalize_env()) is not None:
-            observations = normalizer.normalize_obs(observations)
-        return self.model.predict(observations, deterministic=True)[0]
-
-    def _regulator_rate(self, controller: Any) -> float:
-        rng, states, rates = np.random.default_rng(0), np.zeros((COPIES, len(self.task.A))), []
-        for _ in range(SETTLING_STEPS + SCORED_STEPS):
-            actions = controller(states.astype(np.float32))
-            states, rewards = self.task.advance(states, actions, rng.standard_normal(states.shape))
-            rates.append(rewards.mean())
-        return float(np.mean(rates[SETTLING_STEPS:]))
-
-
-def theta_error(run: Run) -> float | None:
-    """How far θ ends from the rate earned, as a share of that rate or of the rewards' spread, whichever is larger."""
-    if run.theta is None:
-        return None
-    final = json.loads(run.reason)
-    # A policy that never meets a reward gives no scale, and the error is then in the task's own units.
-    return abs(run.theta - final["earned"]) / (max(abs(final["earned"]), final["spread"]) or 1)

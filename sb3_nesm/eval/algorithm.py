@@ -203,7 +203,7 @@ class EVAL(OffPolicyAlgorithm):
         recency: float = 2.0,
         ridge: float = 0.5,
         weight_averaging: float | str = "auto",
-        theta_step: float = 0.03,
+        theta_step: float | str = "auto",
         normalize_values: bool = True,
         ent_coef: float | str = "auto",
         target_entropy: float | str = "auto",

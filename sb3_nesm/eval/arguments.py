@@ -56,7 +56,7 @@ _RANGES: dict[str, dict[str, Any]] = {
     **{name: {"low": 0, "high": 1, "others": (None,)} for name in ("prior_smoothing", "behaviour_entropy")},
     **{name: {"low": 0} for name in ("optimism", "curiosity", "ridge", "recency")},
     "weight_averaging": {"low": 0, "high": 1, **_AUTO},
-    "theta_step": {"low": POSITIVE, "high": 1},
+    "theta_step": {"low": POSITIVE, "high": 1, **_AUTO},
     "tau": {"low": 0, "high": 1},
     "max_grad_norm": {"low": POSITIVE, "others": (None, math.inf)},
     "learning_rate": {"low": 0, **_AUTO},
@@ -125,7 +125,7 @@ def check_arguments(model: Any) -> None:
     for name, choices in _CHOICES.items():
         if getattr(model, name) not in choices:
             raise ValueError(f"`{name}` must be one of {choices}, not {getattr(model, name)!r}.")
-    for name in "batch_size", "learning_starts", "n_steps", "weight_averaging":
+    for name in "batch_size", "learning_starts", "n_steps", "weight_averaging", "theta_step":
         if getattr(model, name) == "auto":
             setattr(model, name, getattr(model.sizes, name))
     model.train_freq = _train_freq(model)

@@ -55,23 +55,24 @@ class Ledger:
         #: Steps, reward, time, terminations and truncations since the last line of the log.
         self.unlogged = [0.0] * 5
         self._rewards: list[float] = []
-        self._time, self._ends, self._trials, self._owed = 0.0, [0, 0], [0.0, 0.0, 0.0], 0.0
+        self._time, self._ends, self._owed = 0.0, [0, 0], 0.0
         self.restart()
 
     def restart(self) -> None:
         """Begin a new episode in each environment."""
         n = self.model.n_envs
-        #: The environments that are on trial.
-        self.on_trial: set[int] = set()
+        #: The environments that are on trial, with the steps, reward and time of that trial so far.
+        self.on_trial: dict[int, list[float]] = {}
         self._returns, self._lengths, self._tried = [0.0] * n, [0] * n, [False] * n
 
     def note(self, rewards: list[float], durations: list[float] | None, ended: dict[int, bool]) -> None:
         """Take in a step of each environment, and for those that ended, whether by a truncation."""
         self._rewards += rewards
         self._time += len(rewards) if durations is None else sum(durations)
-        for i in self.on_trial:
+        for i, totals in self.on_trial.items():
+            self._owed -= 1
             for j, amount in enumerate((1, rewards[i], 1 if durations is None else durations[i])):
-                self._trials[j] += amount
+                totals[j] += amount
         for i, reward in enumerate(rewards):
             self._returns[i] += reward
             self._lengths[i] += 1
@@ -90,12 +91,14 @@ class Ledger:
         self._returns[i], self._lengths[i], self._tried[i] = 0.0, 0, False
 
     def _begin_stint(self, i: int) -> None:
-        length = min(self.model.policy.state.episodes.mean_length, LONGEST_STINT)
-        if self._owed - self._trials[0] > length * len(self.on_trial | {i}):  # a trial is paid for in advance
-            self.on_trial.add(i)
-            self._tried[i] = True
-        else:
-            self.on_trial.discard(i)
+        state = self.model.policy.state
+        if i in self.on_trial:  # it counts only whole, since its rewards may all come at one end
+            steps, reward, time = self.on_trial.pop(i)
+            rate, weight = state.rate, recent_weight(steps, TRIAL_SHARE * state.clock.age, TRIAL_SPAN)
+            rate.trial_reward += weight * (reward / steps - rate.trial_reward)
+            rate.trial_time += weight * (time / steps - rate.trial_time)
+        if self._owed > min(state.episodes.mean_length, LONGEST_STINT) * (len(self.on_trial) + 1):  # paid in advance
+            self.on_trial[i], self._tried[i] = [0.0] * 3, True
 
     @property
     def unlogged_steps(self) -> float:
@@ -110,15 +113,10 @@ class Ledger:
         note_stored(model, np.array(self._rewards), self._time, (self._ends[0], self._ends[1]))
         totals = n, sum(self._rewards), self._time, *self._ends
         self.unlogged = [a + b for a, b in zip(self.unlogged, totals, strict=True)]
-        steps, reward, time = self._trials
-        if steps:
-            rate, weight = state.rate, recent_weight(steps, TRIAL_SHARE * state.clock.age, TRIAL_SPAN)
-            rate.trial_reward += weight * (reward / steps - rate.trial_reward)
-            rate.trial_time += weight * (time / steps - rate.trial_time)
         if model.seeks_return:
             endings.steer_delay(state, n / model.sizes.patience)
-            self._owed += TRIAL_SHARE * n * (state.clock.updates > 0 and model.maturity >= model.sizes.ramp) - steps
-        self._rewards, self._time, self._ends, self._trials = [], 0.0, [0, 0], [0.0, 0.0, 0.0]
+            self._owed += TRIAL_SHARE * n * (state.clock.updates > 0 and model.maturity >= model.sizes.ramp)
+        self._rewards, self._time, self._ends = [], 0.0, [0, 0]
 
     def record(self) -> None:
         """Put what has happened since the last line into the log."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sb3_nesm.eval.algorithm import EVAL
 
 #: The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
-MEASURE_EVERY, MEASURE_SPAN = 256, 0.2
+MEASURE_EVERY, MEASURE_SPAN = 256, 0.1
 
 
 def reported(model: "EVAL") -> float:
@@ -79,7 +79,9 @@ def measure(model: "EVAL", replay: Replay) -> None:
         return
     # Under a numeric β, PPI's KL cost must be that of the network which was trained against its prior.
     head = policy.lagged if replay.swapped is not None and not automatic else policy.averaged
-    steps, windows, scale = model._targets.steps(replay, head, measuring=True), replay.windows, state.scale.value
+    windows, scale = model._targets.sample(replay.n_batches, replay.batch_size, measuring=True), state.scale.value
+    replay = Replay(windows, policy, replay.normalizer, replay.swapped, replay.n_batches, replay.batch_size)
+    steps = model._targets.steps(replay, head, measuring=True)
     seen, trace = steps.evaluation, steps.trace
     if policy.choices:  # π itself is a weight that needs no μ, which logged data may lack
         trace = seen.likeliest.astype(np.float32) if automatic else np.maximum(trace, np.exp(seen.log_pi))
