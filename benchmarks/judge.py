@@ -40,7 +40,7 @@ class Judge(CurveCallback):
     """
     Score a finite task from its model, one with a controller under the same noise as that, and others by sampling.
 
-    The run's ``optimum`` is the best score or the rule's, and its ``reason`` holds what the final policy earns, as JSON.
+    The run's ``optimum`` is the best score or the rule's. Its ``reason`` holds what the final policy earns, as JSON.
     """
 
     #: The policy's reward per step at the last evaluation, if that gave it without sampling.

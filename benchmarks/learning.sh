@@ -35,34 +35,33 @@ carried_over() {
 }
 
 mujoco() {
-    local flags=(mujoco --first-seed 101 --seeds "${SEEDS:-1}" --algos eval:default,compile=True --eval-freq 10000)
-    compare "${flags[@]}" --eval-episodes 5 --no-eval-at-start --steps 50000 --envs {Hopper,Walker2d,HalfCheetah,Ant,Swimmer}-v5
+    local flags=(--algos eval:default,compile=True --eval-freq 10000 --eval-episodes 5 --no-eval-at-start)
+    compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 50000 --envs {Hopper,Walker2d,HalfCheetah}-v5
+    compare mujoco "${flags[@]}" --first-seed 102 --seeds 3 --steps 50000 --envs {Ant,Swimmer}-v5
+    compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 100000 --envs Humanoid-v5
+    compare ant "${flags[@]}" --first-seed 105 --seeds 1 --steps 200000 --envs Ant-v5
 }
 
 mobile() {
-    compare mobile --seeds "${SEEDS:-1}" --algos eval:default,compile=True --gym-packages mobile_env --no-eval-at-start \
-        --envs mobile-small-central-v0 --steps 100000 --eval-freq 20000 --eval-episodes 30
+    compare mobile --seeds 3 --algos eval:default,compile=True --gym-packages benchmarks.suite_tasks \
+        --envs Suite/MobileMedium-v0 --steps 50000 --eval-freq 25000 --eval-episodes 20 --no-eval-at-start
 }
 
 families() {
-    suite episodes --families wait route plan quit HeavenAndHell TerminatingPendulum --instances 2
-    suite endless --families endless --instances 2
-    suite regulators --families regulator --instances 3
-    suite products eval:default,compile=True --families products --instances 1
+    suite episodes --families wait route plan quit HeavenAndHell TerminatingPendulum
+    suite mazes --families Empty DoorKey FrozenLake8x8
+    suite minatar --families minatar --instances 1
+    suite endless eval:default,compile=True --families endless --instances 5
+    suite regulators eval:default,compile=True --families regulator
+    suite switches eval:default,compile=True --families switches pairs
+    suite combinatorial eval:default,compile=True --families products 20-products mobile-small --instances 1
 }
 
-# Each ingredient alone, on the quick suite. This takes hours.
 ablation() {
-    local variants=(eval:default)
-    for change in n_steps=1 recency=0 behaviour_entropy=None noise_hold=1 optimism=0 curiosity=0 ridge=0 \
-        weight_averaging=0 reset_delay=100 "policy_kwargs=dict(n_critics=1)" \
-        "policy_kwargs=dict("{layer_norm,dueling,normalize_observations,residual}"=False)"; do
-        variants+=("eval:default,$change")
-    done
-    suite ablation "${variants[@]}" --quick
+    "$PYTHON" benchmarks/ablation.py --instances 1 --jobs "${JOBS:-2}"
 }
 
-[ $# -gt 0 ] || set -- classic carried_over mujoco families
+[ $# -gt 0 ] || set -- classic carried_over mujoco mobile families ablation
 for study in "$@"; do
     "$study"
 done

@@ -49,8 +49,8 @@ class Family:
     :param group: A name that selects it together with its kin
     :param env: The environment's id
     :param measure: The "gap" below the optimal rate, the "return gap" below the best return, the "return" itself,
-        the "lead" over the task's textbook rule, or the "steps" to solve, at which training stops
-    :param target: What each run should reach: a gap or a lead as a share, a return, or a number of steps
+        the "lead" in reward per step over the task's textbook rule, or the "steps" to solve, at which training stops
+    :param target: What each run should reach: a gap as a share, a lead, a return, or a number of steps
     :param looks: The steps at which the full form reports. The last is its budget.
     :param quick: The quick form's number of runs and its budget, or None to leave the family out
     :param runs: The full form's number of runs
@@ -86,8 +86,8 @@ def _classic(env: str, target: int, budget: int, quick_budget: int, eval_freq: i
     return Family("classic", env, "steps", target, (budget,), (2, quick_budget), eval_freq=eval_freq)
 
 
-def _combinatorial(env: str, measure: Any, target: float, steps: int, runs: int = 3, **others: Any) -> Family:
-    return Family("combinatorial", env, measure, target, (steps,), None, runs, **others)
+def _combinatorial(env: str, measure: Any, target: float, steps: int, **others: Any) -> Family:
+    return Family("combinatorial", env, measure, target, (steps,), **{"quick": None, "runs": 3} | others)
 
 
 def _minatar(game: str, target: float, quick: tuple[int, int] | None = None) -> Family:
@@ -99,7 +99,7 @@ FAMILIES = {
     "queues": _endless("RandomQueues-v0"),
     "mdp": _endless("RandomMDP-v0", n_states=30, n_actions=4),
     "chain": _endless("RandomChain-v0"),
-    "switches": _combinatorial("Suite/Switches-v0", "gap", 0.0, 20_000, runs=5),
+    "switches": _combinatorial("Suite/Switches-v0", "gap", 0.0, 20_000, runs=5, quick=(1, 2_000)),
     "pairs": _combinatorial("Suite/Switches-v0", "gap", 0.0, 20_000, runs=5, env_kwargs={"paired": True}),
     "products": _combinatorial("MultiProductInventory-v0", "gap", 0.02, 200_000, drawn=True),
     "20-products": _combinatorial(
@@ -196,7 +196,7 @@ def measured(family: Family, run: Run, look: int) -> float:
         return cost_to_solve(run, "steps")
     score = next(score for steps, score in zip(run.curve.steps, run.curve.score, strict=True) if steps >= look)
     if family.measure == "lead":
-        return (score - run.optimum) / abs(run.optimum)
+        return score - run.optimum
     return score if family.measure == "return" else max(run.optimum - score, 0) / abs(run.optimum)
 
 
@@ -205,7 +205,7 @@ def cells(name: str, family: Family, runs: list[Run], look: int) -> Iterator[str
     done = [run for run in runs if run.status == "done"]
     values = np.array([measured(family, run, look) for run in done])
     sign = -1 if family.measure in ("return", "lead") else 1  # Then lower is better.
-    pattern = {"steps": "{:,.0f}", "return": "{:.4g}"}.get(family.measure, "{:.1%}")
+    pattern = {"steps": "{:,.0f}", "return": "{:.4g}", "lead": "{:+.3g}"}.get(family.measure, "{:.1%}")
     errors = [error for run in done if look == family.looks[-1] and (error := theta_error(run)) is not None]
     yield from (name, f"`{runs[0].settings.label}`", family.measure, f"{look:,}")
     yield from _median_and_worst(values, sign, pattern)
@@ -232,31 +232,43 @@ def table(body: list[list[str]]) -> str:
 
 
 def write_table(name: str, body: list[list[str]], page: Path) -> None:
-    """
-    Put the table in the page's marker that has ``suite: name``, or else in a new one at the page's end.
-
-    The marker holds the figures, so ``tables.py`` makes the same table from it.
-    """
+    """Put the suite's table in the page."""
     several = len({setting for _, setting, *_ in body}) > 1
     rows, columns = {}, [HEADINGS[2], *HEADINGS[4:]]
     for family, setting, measure, steps, *figures in body:
         texts = [measure, *(figure.replace("-", "−") for figure in figures)]
         rows[f"{family}, {steps} steps" + (f", {setting}" if several else "")] = dict(zip(columns, texts, strict=True))
-    spec = {"suite": name, "corner": "Family", "columns": {c: {"show": f"{{{c}}}"} for c in columns}, "rows": rows}
+    write_marked(name, "Family", rows, page)
+
+
+def write_marked(name: str, corner: str, rows: dict[str, dict[str, str]], page: Path) -> None:
+    """
+    Put a table in the page's marker that has ``suite: name``, or else in a new one at the page's end.
+
+    The marker holds the figures, so ``tables.py`` makes the same table from it.
+    """
+    columns = {column: {"show": f"{{{column}}}"} for column in next(iter(rows.values()))}
+    spec = {"suite": name, "corner": corner, "columns": columns, "rows": rows}
     source = yaml.safe_dump(spec, allow_unicode=True, sort_keys=False, default_flow_style=None, width=math.inf)
     marked, text = f"<!-- table\n{source}-->\n\n{tables.render(spec)}\n<!-- end -->", page.read_text("utf-8")
     old = next((m[0] for m in tables.MARKED.finditer(text) if m[4] and yaml.safe_load(m[2]).get("suite") == name), None)
     page.write_text(text.replace(old, marked) if old else f"{text}\n{marked}\n", "utf-8", newline="\n")
 
 
-def run_suite(args: argparse.Namespace) -> int:
-    """Plan, train and report. The status is 1 if a run failed, and then no table is written."""
-    families = chosen_families(args)
+def prepare(families: dict[str, Family]) -> list[str]:
+    """Register the families' tasks, and return the packages that a worker must import for them."""
     packages = [Judge.__module__]
     if any(family.group == "minatar" for family in families.values()):
         packages.append("benchmarks.minatar_task")
     zoo.register()
     import_packages(packages)
+    return packages
+
+
+def run_suite(args: argparse.Namespace) -> int:
+    """Plan, train and report. The status is 1 if a run failed, and then no table is written."""
+    families = chosen_families(args)
+    packages = prepare(families)
     plans = {
         name: [planned_runs(family, variant, args.first_seed) for variant in dict.fromkeys(args.settings)]
         for name, family in families.items()

@@ -20,7 +20,8 @@ fields are those keys and the figures of its source. It is blank if its source h
 
 - ``study``, ``env`` and ``algo``, as typed after ``--algos``: ``seeds``, ``budget``, ``episodes``, ``threshold``,
   ``optimum``; ``solved`` (a count), and the medians ``steps`` and ``seconds`` (CPU) to solve, or ``solve`` for both;
-  ``scores``, ``median`` and ``range``, at the step ``at`` or else at the end.
+  ``scores``, ``median`` and ``range``, at the step ``at`` or else at the end. ``pooled: true`` joins runs that
+  were made with different code, which ``--prune`` would not keep.
 - ``check``, a name in accuracy.jsonl: ``seeds``, the range ``shortfall`` and the largest ``theta_gap``, in percent.
 - ``speed``, a name in speed.json: each contender, and each ratio such as ``SB3/EVAL``.
 """
@@ -67,11 +68,11 @@ def study_figures(keys: Keys, runs: list[Run]) -> Keys | None:
     """The figures of one algorithm on one task."""
     wanted = keys["env"], keys["algo"].format_map(keys)
     groups = group_runs([run for run in runs if (run.settings.env, run.settings.label) == wanted])
-    if len(groups) > 1:
+    if len(groups) > 1 and not keys.get("pooled"):
         raise ValueError(f"it could be {' or '.join(g.name for g in groups)}. --prune keeps the newest.")
     if not groups or all(run.status == "skipped" for run in groups[0].runs):
         return None
-    runs, settings = groups[0].runs, groups[0].settings
+    runs, settings = sorted((r for g in groups for r in g.runs), key=lambda r: r.settings.seed), groups[0].settings
     if failed := [run.settings.seed for run in runs if run.status != "done"]:
         raise ValueError(f"seeds {failed} failed. Run them again.")
     costs = np.array([[cost_to_solve(run, axis) for axis in ("steps", "cpu_seconds")] for run in runs])

@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_nesm.common import migrations
-from sb3_nesm.common.actions import Choices, Scaling, choose_head
+from sb3_nesm.common.actions import FACTORED_HEADS, Choices, Scaling, choose_head
 from sb3_nesm.common.checks import check_finite
 from sb3_nesm.common.files import atomic_write
 from sb3_nesm.common.saving import MODEL_FORMAT, check_version
@@ -55,6 +55,7 @@ class EVALPolicy(BasePolicy, Quick):
     :param head: "joint", "factored", "independent" or "gaussian". "auto" goes by the action space.
     :param prior: The user's prior, which ``EVAL`` passes on
     :param prior_smoothing: Its smoothing, which ``EVAL`` passes on
+    :param local: Whether the dimensions of a factored head share a network for their own parts of the observation
     """
 
     default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
@@ -80,6 +81,7 @@ class EVALPolicy(BasePolicy, Quick):
         head: str = "auto",
         prior: Description | None = None,
         prior_smoothing: float | None = None,
+        local: bool = True,
     ):
         self._arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         del self._arguments["lr_schedule"]
@@ -100,6 +102,8 @@ class EVALPolicy(BasePolicy, Quick):
                 net_arch = []
         #: What the defaults came to. It is saved, so that a file opens whatever the defaults are by then.
         self.architecture = {"head": head, "net_arch": net_arch, "n_critics": n_critics, "residual": residual}
+        if head in FACTORED_HEADS:
+            self.architecture["local"] = local
         self._arguments |= self.architecture
         coding: Any = Scaling if self.squash_output else Choices
         self.actions = coding(action_space)
@@ -117,7 +121,8 @@ class EVALPolicy(BasePolicy, Quick):
         elif head == "joint":
             self.online = JointHead(encoder, self.actions, arch["qf"], activation_fn, layer_norm, dueling)
         else:
-            self.online = FactoredHead(encoder, self.actions, arch["qf"], activation_fn, layer_norm, head == "factored")
+            parts = layer_norm, head == "factored", local
+            self.online = FactoredHead(encoder, self.actions, arch["qf"], activation_fn, *parts)
         self.lagged, self.averaged, self.swapped = self._copies()
 
         self.state = State()

@@ -1,7 +1,6 @@
 """The benchmark suite scores against the truth, and resumes."""
 
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +14,6 @@ from sb3_nesm.compare.training import train
 
 @pytest.fixture
 def suite(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
     from benchmarks import suite
 
     zoo.register()

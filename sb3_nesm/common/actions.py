@@ -20,6 +20,7 @@ MAX_INTEGER_CHOICES = 32
 #: Its range is stretched by this much and then clipped, so that a squashed actor can reach the bounds.
 OVERSHOOT = 1.2
 SUM_TOLERANCE = 1e-4
+FACTORED_HEADS = ("factored", "independent")
 
 
 def is_continuous(space: spaces.Space) -> bool:
@@ -51,7 +52,7 @@ def check_action_space(space: spaces.Space) -> None:
 def choose_head(head: str, action_space: spaces.Space) -> str:
     """Joint actions get an output each, as long as that is at most twice the outputs of the factored head."""
     allowed = ["gaussian"] if isinstance(action_space, spaces.Box) else []
-    allowed += [] if is_continuous(action_space) else ["joint", "factored", "independent"]
+    allowed += [] if is_continuous(action_space) else ["joint", *FACTORED_HEADS]
     if head in allowed:
         return head
     if head != "auto":

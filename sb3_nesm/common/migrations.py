@@ -1,5 +1,6 @@
 """
-Reading model formats 1 and 2, which pickled our own classes, packed weights, and saved scalars by position.
+Reading earlier model formats. 1 and 2 pickled our own classes, packed weights, and saved scalars by position.
+3 had no local network in a factored head.
 
 Each function returns what is already in the present format as it is.
 """
@@ -15,6 +16,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_nesm.common.actions import FACTORED_HEADS
 from sb3_nesm.networks.priors import Description, pickled
 
 __all__ = ["Unpickler", "load"]  # so that torch can take this module for ``pickle``
@@ -66,6 +68,11 @@ def _architecture(action_space: spaces.Space) -> dict[str, Any]:
     return {"head": "gaussian", "net_arch": {"pi": [64, 64], "qf": [128, 128]}, "n_critics": 1, "residual": False}
 
 
+def _without_local(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Since format 4, a factored head's arguments always say whether it has a local network."""
+    return {"local": False} | arguments if arguments.get("head") in FACTORED_HEADS else arguments
+
+
 def _prior(source: Any) -> Description | None:
     if not isinstance(source, Remains):
         return source
@@ -88,6 +95,8 @@ def unpickled_attributes(saved: dict[str, Any], skipped: Any) -> dict[str, Any]:
 
 def attributes(model: dict[str, Any]) -> None:
     """Bring a model's attributes up to date, in place."""
+    if model.get("format_version") == 3:
+        model["_architecture"] = _without_local(model["_architecture"])
     if model.get("format_version", 3) >= 3:
         return
     starts = model["_starts"]
@@ -101,7 +110,7 @@ def attributes(model: dict[str, Any]) -> None:
 def policy_arguments(arguments: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
     """The arguments that build the policy whose weights these are."""
     if "_extra_state" not in weights:
-        return arguments
+        return _without_local(arguments)
     given = {name: value for name, value in arguments.items() if name != "net_arch" or value is not None}
     return _architecture(arguments["action_space"]) | given | {"prior": _prior(arguments["prior"])}
 
@@ -118,7 +127,7 @@ def _saved_tensors(parts: dict[str, Any], prefix: str) -> Iterator[tuple[str, th
 def pickled_policy(saved: dict[str, Any]) -> dict[str, Any]:
     """A pickled policy's settings and weights."""
     if "format" in saved:
-        return saved
+        return saved | {"arguments": _without_local(saved["arguments"])} if saved["format"] == 3 else saved
     tensors = dict(_saved_tensors(saved, ""))
     tensors["_extra_state"] = th.tensor(list(vars(saved["estimates"]).values()), dtype=th.float64)
     arguments = policy_arguments(saved["_arguments"], tensors)

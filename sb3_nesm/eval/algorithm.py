@@ -41,6 +41,7 @@ from sb3_nesm.eval.targets import Targets
 from sb3_nesm.eval.temperature import impose_beta
 from sb3_nesm.eval.updates import Updates
 from sb3_nesm.monitor import EndlessMonitor
+from sb3_nesm.networks.factored import FactoredHead
 from sb3_nesm.networks.priors import Description
 from sb3_nesm.policies import CnnPolicy, EVALPolicy, MlpPolicy, MultiInputPolicy
 
@@ -281,6 +282,12 @@ class EVAL(OffPolicyAlgorithm):
     def seeks_return(self) -> bool:
         """Whether the aim is the best return per episode: the delay is steered, and episodes have terminated."""
         return self.fixed_delay is None and self.policy.state.episodes.episodic
+
+    @property
+    def holds_trials(self) -> bool:
+        """Whether θ is what the deterministic policy earns in trials, since the replayed steps cannot tell."""
+        factored = isinstance(self.policy.online, FactoredHead)
+        return self.seeks_return or (factored and self.beta == "auto" and not self.policy.state.episodes.episodic)
 
     @property
     def maturity(self) -> float:

@@ -48,6 +48,8 @@ class Descent:
         self._graphs: dict[Any, BatchGraph] = {}
         self._state: list[list[th.Tensor]] = []
         self._one = th.ones(())
+        #: The weights whose L2 penalty is another multiple of the ridge than 1.
+        self._shares: dict[th.Tensor, float] = policy.online.ridge_shares()
 
     def begin(
         self, gradients: Step, state: list[th.Tensor], columns: Sequence[th.Tensor], rows: int, slots: int, ridge: float
@@ -78,7 +80,7 @@ class Descent:
             optimizer.state[w].get("step") is not n for w, n in zip(weights, self._state[2], strict=True)
         ):
             self._counts, self._state = adam_state(optimizer, weights)
-            self._numbers = self._counts.new_zeros(2)
+            self._numbers = self._counts.new_zeros(3)
         group = optimizer.param_groups[0]
         self._settings = dict(zip(("beta1", "beta2"), group["betas"], strict=True))
         self._settings |= {name: group[name] for name in ("eps", "amsgrad", "maximize")}
@@ -101,13 +103,22 @@ class Descent:
     def _public_step(self) -> None:
         loss, *gradients = self._gradients(*next(self._batches))
         for weight, gradient in zip(self.weights, gradients, strict=True):
-            weight.grad = gradient.view_as(weight).add(weight, alpha=self._ridge)
+            weight.grad = gradient.view_as(weight).add(weight, alpha=self._ridge * self._shares.get(weight, 1))
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.losses.append(loss)
 
+    def _with_shares(self, gradients: Sequence[th.Tensor], ridge: Any) -> list[th.Tensor]:
+        """Add what some weights' penalty differs by from the one that Adam applies to all."""
+        return [
+            gradient + (self._shares[weight] - 1) * ridge * weight.detach() if weight in self._shares else gradient
+            for gradient, weight in zip(gradients, self.weights, strict=True)
+        ]
+
     def _fused_step(self) -> None:
         loss, *gradients = self._gradients(*next(self._batches))
+        if self._shares and self._ridge:
+            gradients = self._with_shares(gradients, self._ridge)
         self._counts.add_(self._one)
         rate = self.optimizer.param_groups[0]["lr"]
         kernels.fused_adam(self.weights, gradients, self._state, lr=rate, weight_decay=self._decay, **self._settings)
@@ -116,7 +127,8 @@ class Descent:
     def _traced_step(self, *batch: th.Tensor) -> Sequence[th.Tensor]:
         """torch's own Adam, in the form that can be traced."""
         loss, *gradients = self._gradients(*batch)
-        (rate, decay), weights = self._numbers.unbind(), [weight.detach() for weight in self.weights]
+        (rate, decay, ridge), weights = self._numbers.unbind(), [weight.detach() for weight in self.weights]
+        gradients = self._with_shares(gradients, ridge)
         gradients = [th.addcmul(gradient, weight, decay) for gradient, weight in zip(gradients, weights, strict=True)]
         settings: Any = {"foreach": False, "differentiable": True, "lr": rate, "weight_decay": 0.0, **self._settings}
         adam(weights, gradients, self._state[0], self._state[1], [], list(self._counts.clone().unbind()), **settings)
@@ -126,7 +138,7 @@ class Descent:
     def _compiled_step(self) -> None:
         if (rate := self.optimizer.param_groups[0]["lr"]) != self._rate:
             self._rate = rate
-            self._numbers.copy_(th.tensor([rate, self._decay]))
+            self._numbers.copy_(th.tensor([rate, self._decay, self._ridge]))
         self._compiled.run()
         self._done += 1
 

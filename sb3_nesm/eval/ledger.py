@@ -97,7 +97,8 @@ class Ledger:
             rate, weight = state.rate, recent_weight(steps, TRIAL_SHARE * state.clock.age, TRIAL_SPAN)
             rate.trial_reward += weight * (reward / steps - rate.trial_reward)
             rate.trial_time += weight * (time / steps - rate.trial_time)
-        if self._owed > min(state.episodes.mean_length, LONGEST_STINT) * (len(self.on_trial) + 1):  # paid in advance
+        length = min(state.episodes.mean_length or LONGEST_STINT, LONGEST_STINT)
+        if self._owed > length * (len(self.on_trial) + 1):  # a trial is paid for in advance
             self.on_trial[i], self._tried[i] = [0.0] * 3, True
 
     @property
@@ -115,6 +116,7 @@ class Ledger:
         self.unlogged = [a + b for a, b in zip(self.unlogged, totals, strict=True)]
         if model.seeks_return:
             endings.steer_delay(state, n / model.sizes.patience)
+        if model.holds_trials:
             self._owed += TRIAL_SHARE * n * (state.clock.updates > 0 and model.maturity >= model.sizes.ramp)
         self._rewards, self._time, self._ends = [], 0.0, [0, 0]
 

@@ -20,8 +20,10 @@ MEASURE_EVERY, MEASURE_SPAN = 256, 0.1
 def reported(model: "EVAL") -> float:
     """The rate that users see, within the range that the rewards allow."""
     rate, episodes = model.policy.state.rate, model.policy.state.episodes
-    if model.seeks_return and (rate.trial_time or episodes.time):  # until a trial tells, what all the steps earned
-        return rate.trial_reward / rate.trial_time if rate.trial_time else episodes.reward / episodes.time
+    if model.holds_trials and rate.trial_time:
+        return rate.trial_reward / rate.trial_time
+    if model.seeks_return and episodes.time:  # until a trial tells, what all the steps earned
+        return episodes.reward / episodes.time
     theta = rate.theta if model.risk else rate.measured
     return min(max(theta, rate.low), rate.high) if rate.low <= rate.high else theta
 
@@ -75,7 +77,7 @@ def measure(model: "EVAL", replay: Replay) -> None:
     is no part of the user's objective, so there the policy is the deterministic one and pays no KL cost.
     """
     policy, state, automatic = model.policy, model.policy.state, model.beta == "auto"
-    if model.risk or model.seeks_return:
+    if model.risk or model.seeks_return or (model.holds_trials and state.rate.trial_time):
         return
     # Under a numeric β, PPI's KL cost must be that of the network which was trained against its prior.
     head = policy.lagged if replay.swapped is not None and not automatic else policy.averaged

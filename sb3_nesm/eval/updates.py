@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 #: The maturity at which the L2 penalty has reached its full strength.
 RIDGE_FROM = 0.4
+#: The most noise that it answers, in units of the reward scale squared.
+MOST_NOISE = 3.0
 
 
 class Updates:
@@ -130,6 +132,8 @@ class Updates:
             return 0.0
         variance, maturity = float(moments(targets.ravel())[1]), max(model.maturity, 1e-9)
         noise = min(1.0, self.policy.state.fit.loss / variance) if variance else 0.0
+        if self.head.ridge_shares():  # one dimension moves a step's reward, however widely V ranges
+            noise = max(noise, min(self.policy.state.fit.loss, MOST_NOISE))
         return model.ridge * noise * min((maturity / RIDGE_FROM) ** 2, 1, 1 / maturity)
 
     def _needs_no_autograd(self, loss: Loss) -> bool:

@@ -15,6 +15,7 @@ from sb3_nesm.networks.encoder import Encoder
 from sb3_nesm.networks.head import VALUE_GAIN, Evaluation, Head, Spread, Temperatures
 from sb3_nesm.networks.joint import choice_spread
 from sb3_nesm.networks.layers import MLP, Norm, uniform
+from sb3_nesm.networks.local import Local
 
 # Stands for the log of a joint prior's zero, so that the choices after a forbidden one are still numbers.
 FORBIDDEN = -1e4
@@ -23,6 +24,8 @@ CONTEXT_NUMBERS, LEAST_CONTEXT = 640, 32
 # A choice that is never tried is never corrected. So exploring strays from the best choice at least about this often,
 # over the root of the number of dimensions.
 STRAYING = 0.2
+# The L2 penalty's share for weights that all dimensions train, and the trunk's share for each dimension.
+SHARED_RIDGE, TRUNK_RIDGE = 0.05, 0.33
 # Every joint action is listed for so many pairs of a state and a dimension at a time.
 LISTED_ROWS = 2**16
 
@@ -41,6 +44,7 @@ class FactoredHead(Head):
     :param activation_fn: Their activation
     :param layer_norm: Whether to normalise the last of them
     :param coupled: Whether a dimension sees the earlier choices. If not, Q is a plain sum.
+    :param local: Whether to add a :class:`Local` network, where each dimension can own some of the observation
     """
 
     columns: th.Tensor
@@ -54,6 +58,7 @@ class FactoredHead(Head):
         activation_fn: type[nn.Module],
         layer_norm: bool,
         coupled: bool,
+        local: bool,
     ):
         super().__init__()
         self.encoder, self.choices, self.coupled = encoder, choices, coupled
@@ -65,6 +70,8 @@ class FactoredHead(Head):
         self.norm, self.activation = Norm(width), activation_fn()
         self.positions, self.chosen = uniform(1, n, 1, width), uniform(1, n, k, width)
         self.readout = uniform(math.inf, n, k, width)
+        divisible = local and encoder.weightless and not encoder.lookup and 1 < n <= encoder.features_dim
+        self.local = Local(encoder.features_dim, n, k, width, activation_fn) if divisible else None
         self.floor = math.log(STRAYING / (k * math.sqrt(n)))
         real = np.arange(k) < np.array(choices.sizes)[:, None]
         self.register_buffer("columns", th.tensor((choices.offsets[:, None] + np.arange(k)) * real), persistent=False)
@@ -73,7 +80,16 @@ class FactoredHead(Head):
 
     def output_weights(self) -> list[th.Tensor]:
         _, weight, bias, *_ = self.trunk.layers[-1]
-        return [self.readout, *(part[self.parts[0] :] for part in (weight, bias) if part is not None)]
+        local = [self.local.output, self.local.own_output, self.local.readout] if self.local else []
+        return [self.readout, *local, *(part[self.parts[0] :] for part in (weight, bias) if part is not None)]
+
+    def ridge_shares(self) -> dict[th.Tensor, float]:
+        """The trunk could memorise the noise of all the dimensions, so it is left what the local network cannot do."""
+        if not self.local:
+            return {}
+        wide = *self.trunk.parameters(), self.chosen, self.readout
+        trunk = dict.fromkeys(wide, max(1.0, TRUNK_RIDGE * self.n_dimensions))
+        return trunk | dict.fromkeys(self.local.shared(), SHARED_RIDGE)
 
     def encode(self, stored: np.ndarray) -> np.ndarray:
         return self.choices.parts(stored)
@@ -86,19 +102,30 @@ class FactoredHead(Head):
 
     def _trunk(self, features: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         context, scores, value = self.trunk.forward(features).split(self.parts, dim=1)
-        return context, scores.unflatten(1, (self.n_dimensions, -1)).transpose(0, 1), VALUE_GAIN * value[:, 0]
+        scores, value = scores.unflatten(1, (self.n_dimensions, -1)).transpose(0, 1), VALUE_GAIN * value[:, 0]
+        if self.local:
+            local_value, local_scores = self.local.forward(features)
+            scores, value = local_scores + scores, value + local_value
+        return context, scores, value
+
+    def _coupling(self) -> tuple[th.Tensor, th.Tensor]:
+        """The vector that each choice adds to the context, and the one that reads its score from it."""
+        if self.local:
+            return self.chosen + self.local.chosen, self.readout + self.local.readout
+        return self.chosen, self.readout
 
     def _scores(self, features: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """V, and each dimension's scores after the earlier choices, of shape (dimensions, batch, choices)."""
         context, scores, value = self._trunk(features)
         if self.coupled:
             first = self.n_choices * th.arange(self.n_dimensions, device=actions.device)[:, None]
-            made = self.chosen.flatten(0, 1).index_select(0, (actions.T + first).flatten())
+            chosen, readout = self._coupling()
+            made = chosen.flatten(0, 1).index_select(0, (actions.T + first).flatten())
             made = made.view(self.n_dimensions, -1, context.shape[1])
             earlier = th.ones(len(made), len(made), device=made.device).tril(-1)
             # A product is quicker than a running sum, until its square of the dimensions tells.
             before = (earlier @ made.flatten(1)).view_as(made) if len(made) <= 128 else made.cumsum(0) - made
-            scores = scores + self.readout.bmm(self._hidden(before + context + self.positions).mT).mT
+            scores = scores + readout.bmm(self._hidden(before + context + self.positions).mT).mT
         return value, scores
 
     def _conditionals(self, base: Any) -> Callable[[int, Sequence[th.Tensor]], th.Tensor]:
@@ -156,7 +183,8 @@ class FactoredHead(Head):
         (context, own, _), conditional = self._trunk(self.features(obs)), self._conditionals(base)
         choices: list[th.Tensor] = []
         all_logits = []
-        weights = self.positions, self.readout.mT, own, self.chosen
+        all_chosen, readouts = self._coupling()
+        weights = self.positions, readouts.mT, own, all_chosen
         for i, (position, readout, scores, chosen) in enumerate(zip(*(w.unbind() for w in weights), strict=True)):
             if self.coupled:
                 scores = th.addmm(scores, self._hidden(context + position), readout)

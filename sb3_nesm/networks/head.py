@@ -86,6 +86,10 @@ class Head(Quick, ABC):
         """The weights that Q is linear in, and that follow a change of its unit."""
         return []
 
+    def ridge_shares(self) -> dict[th.Tensor, float]:
+        """The weights that bear more or less of the L2 penalty than the rest, and by what factor."""
+        return {}
+
     def settle(self) -> None:
         """Called after each round of gradient steps."""
 

@@ -250,9 +250,17 @@ def test_every_formats_policy_and_head_still_open(version):
     obs = {"level": np.float32([[0], [1000]]), "flag": np.array([0, 1])}
     assert outputs(model, obs) == pytest.approx(expected["joint"], rel=1e-4, abs=1e-4)
     assert model.policy.lists_actions == (version < 3)
+    assert model.policy.architecture.get("local") == {3: False, 4: True}.get(version)
     del model.replay_buffer
     model.load_replay_buffer(read("joint.pkl"))
     assert model.replay_buffer.size() == 192 and env.solved_by(model.learn(4000))
+
+
+def test_a_factored_policy_of_format_3_opens_alone_and_as_a_pickle():
+    read, _ = committed(4)
+    expected = EVAL.load(committed(3)[0]("joint.zip"), device="cpu").policy
+    for policy in type(expected).load(read("format3_factored.pth"), "cpu"), pickle.load(read("format3_factored.pkl")):
+        th.testing.assert_close(policy.state_dict(), expected.state_dict())
 
 
 def test_resuming_with_another_number_of_environments(tmp_path):

@@ -101,3 +101,24 @@ def test_theta_is_zero_before_any_reward_and_tiny_after_tiny_ones():
     model = EVAL("MlpPolicy", env, seed=0)
     assert model.learn(576).theta == 0
     assert 0.8e-6 <= model.learn(4000, reset_num_timesteps=False).theta <= 1.0001e-6 and task.solved_by(model)
+
+
+@pytest.mark.parametrize(("lengths", "delay"), [([200] * 3, 0), ([200, 200, 199], 100), ([], 100)])
+def test_an_ending_has_no_delay_while_all_episodes_are_of_one_length(lengths, delay):
+    state = State()
+    state.episodes.terminations = state.episodes.endings = 3
+    for length in lengths:
+        endings.note_episode(state.episodes, -1000.0, length, 100)
+    assert endings.ending(state, None, 0.0, 0.0, np.zeros(1)).time == delay
+
+
+def test_a_trial_counts_only_whole():
+    model = EVAL("MlpPolicy", envs.wait_or_finish())
+    book, rate = model._rollout.ledger, model.policy.state.rate
+    book.on_trial[0] = [0.0] * 3
+    for _ in range(99):
+        book.note([0.0], None, {})
+        book.review()
+    assert rate.trial_time == 0
+    book.note([50.0], None, {0: False})
+    assert rate.trial_reward / rate.trial_time == pytest.approx(0.5)

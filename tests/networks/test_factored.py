@@ -7,7 +7,10 @@ import torch as th
 from gymnasium import spaces
 from tasks import Matching, collect
 
-from sb3_nesm import EVAL, PPICallback, envs, exact
+from benchmarks.suite_tasks import Switches
+from sb3_nesm import EVAL, PPICallback, envs, evaluate_rate, exact
+from sb3_nesm.eval import ledger
+from sb3_nesm.networks.local import own_numbers
 
 SIZES, STATES = (3, 3, 3), np.arange(4)
 MASK = np.array([1, 1, 0, 1, 1, 1, 0, 1, 1], dtype=bool)
@@ -29,28 +32,6 @@ class Split(gym.ActionWrapper):
 
     def action(self, action):
         return np.ravel_multi_index(action, SIZES)
-
-
-class Switches(gym.Env):
-    """Random bits. Each switch is paid for matching its bit, or each pair for differing."""
-
-    def __init__(self, n, paired):
-        self.observation_space, self.action_space, self.paired = spaces.MultiBinary(n), spaces.MultiBinary(n), paired
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self._next(), {}
-
-    def right(self, bits, action):
-        return action[..., ::2] != action[..., 1::2] if self.paired else action == bits
-
-    def step(self, action):
-        reward = float(self.right(self.bits, action).sum())
-        return self._next(), reward, False, False, {}
-
-    def _next(self):
-        self.bits = self.np_random.integers(2, size=self.action_space.n, dtype=np.int8)
-        return self.bits
 
 
 JOINT_PRIOR = np.random.default_rng(0).dirichlet(np.full(27, 3)) * (np.arange(27) > 3)
@@ -110,7 +91,39 @@ def test_from_a_log_and_through_a_file(tmp_path):
 def test_eight_switches(paired):
     env = Switches(8, paired)
     model, bits = EVAL("MlpPolicy", env, seed=0).learn(4000), np.random.default_rng(0).integers(2, size=(500, 8))
-    assert env.right(bits, model.predict(bits, deterministic=True)[0]).all()
+    assert (env.reward(bits, model.predict(bits, deterministic=True)[0]) == env.most).all()
+
+
+def test_a_dimension_owns_its_block_its_stride_and_what_is_left_over():
+    assert own_numbers(7, 3).tolist() == [[0, 1, 0, 3, 6], [2, 3, 1, 4, 6], [4, 5, 2, 5, 6]]
+    assert own_numbers(3, 3).tolist() == [[0], [1], [2]]
+    assert own_numbers(1999, 1000).shape == (1000, 17)
+
+
+def test_what_one_dimension_learns_serves_the_others():
+    """Without the local network, this many switches take ten times as long."""
+    env, bits = Switches(24), np.random.default_rng(0).integers(2, size=(200, 24))
+    model = EVAL("MlpPolicy", env, seed=0).learn(1000)
+    assert env.reward(bits, model.predict(bits, deterministic=True)[0]).mean() > 0.97 * 24
+
+
+def test_theta_is_what_trials_earn_where_exploring_hardly_ever_takes_the_best_action(monkeypatch):
+    monkeypatch.setattr(ledger, "LONGEST_STINT", 100)
+    env = Switches(12)
+    model = EVAL("MlpPolicy", env, seed=0).learn(2500)
+    assert model.policy.state.rate.trial_time
+    assert model.theta == pytest.approx(evaluate_rate(model, Switches(12), 500, seed=0)[0], rel=0.03)
+
+
+def test_each_weight_bears_its_share_of_the_ridge_by_either_route():
+    weights = []
+    for hooked in False, True:  # a hook sends the step through the optimiser's own interface
+        model = EVAL("MlpPolicy", envs.MultiProductInventory(6), ridge=1e4, seed=0)
+        if hooked:
+            model.policy.optimizer.register_step_post_hook(lambda *_: None)
+        weights.append(th.nn.utils.parameters_to_vector(model.learn(320).policy.online.parameters()))
+    assert set(model.policy.online.ridge_shares().values()) == {0.05, 0.33 * 6}
+    assert (weights[0] - weights[1]).abs().mean() < 1e-4
 
 
 def test_a_controller_as_the_prior_of_a_space_too_large_to_list():
