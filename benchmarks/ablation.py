@@ -70,9 +70,11 @@ def main() -> None:
     """Train what is missing, and write the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--instances", type=int, help="runs in each family (default: the quick suite's)")
+    parser.add_argument("--without", nargs="+", default=[], choices=suite.FAMILIES, metavar="NAME", help="families")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time (default: 1)")
     args = parser.parse_args()
     families = suite.chosen_families(argparse.Namespace(quick=True, families=[], steps=None, instances=args.instances))
+    families = {name: family for name, family in families.items() if name not in args.without}
     packages = suite.prepare(families)
     settings = {DEFAULT: set(families)} | {variant(switch): names for switch, names in INGREDIENTS.items()}
     plans = {

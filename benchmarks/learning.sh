@@ -58,7 +58,7 @@ families() {
 }
 
 ablation() {
-    "$PYTHON" benchmarks/ablation.py --instances 1 --jobs "${JOBS:-2}"
+    "$PYTHON" benchmarks/ablation.py --instances 1 --without Breakout DoorKey --jobs "${JOBS:-2}"
 }
 
 [ $# -gt 0 ] || set -- classic carried_over mujoco mobile families ablation
