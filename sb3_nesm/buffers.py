@@ -113,7 +113,13 @@ class WindowBuffer(ReplayBuffer):
         self.last_observations.clear()
 
     def sample_windows(
-        self, n_windows: int, length: int, rng: np.random.Generator, recency: float = 0, even: float = 0
+        self,
+        n_windows: int,
+        length: int,
+        rng: np.random.Generator,
+        recency: float = 0,
+        even: float = 0,
+        newest: int = 0,
     ) -> Windows:
         """
         Draw windows of consecutive steps. One that runs past the newest goes on at the oldest.
@@ -123,12 +129,17 @@ class WindowBuffer(ReplayBuffer):
         :param rng: The source of randomness
         :param recency: A step's weight is its place in the buffer to this power, so 0 covers all equally often
         :param even: The share of the windows that are drawn evenly all the same
+        :param newest: If given, the windows end instead at evenly spaced places among so many of the newest steps
         """
         # In a full buffer the row at ``pos`` may be half overwritten.
         oldest, size = (self.pos + 1, self.buffer_size - 1) if self.full else (0, self.pos)
         places = rng.random(n_windows)
         places[round(even * n_windows) :] **= 1 / (1 + recency)
-        first, envs = np.divmod((places * (size * self.n_envs - 1e-6)).astype(np.int64), self.n_envs)
+        places *= size * self.n_envs - 1e-6
+        if newest:
+            last = max(size - length + 1, 1) * self.n_envs
+            places = last - (np.arange(n_windows) + 1 - rng.random(n_windows)) / n_windows * min(newest, last)
+        first, envs = np.divmod(places.astype(np.int64), self.n_envs)
         order = first + np.arange(length)[:, None]
         if first.max() + length > size:
             order[order >= size] %= size

@@ -96,3 +96,13 @@ def test_extend_takes_the_arrays_of_another_buffer():
     assert (
         old.timeouts.any() and np.array_equal(new.timeouts, old.timeouts) and np.array_equal(new.rewards, old.rewards)
     )
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_windows_of_the_newest_steps_never_wrap_to_the_oldest(n_envs):
+    buffer = WindowBuffer(50 * n_envs, spaces.Discrete(2), spaces.Discrete(2), n_envs=n_envs)
+    zeros = np.zeros(n_envs, dtype=int)
+    for step in range(80):
+        buffer.add(zeros, zeros, zeros, zeros + step, zeros, [{}] * n_envs)
+    rewards = buffer.sample_windows(200, 4, np.random.default_rng(0), newest=10 * n_envs).rewards
+    assert (np.diff(rewards, axis=0) == 1).all() and set(rewards[-1]) == set(range(70, 80))

@@ -100,6 +100,8 @@ def _check_policy_kwargs(kwargs: Any) -> None:
             raise ValueError(f"`net_arch` must be a list of widths, or dict(pi=[...], qf=[...]), not {arch!r}.")
     if isinstance(kwargs.get("activation_fn"), str | nn.Module):
         raise ValueError(f"`activation_fn` must be a class, such as nn.ReLU, not {kwargs['activation_fn']!r}.")
+    if kwargs.get("local", True) not in (False, True):
+        raise ValueError(f"`local` must be True or False, not {kwargs['local']!r}.")
     check_number("n_critics", kwargs.get("n_critics", 1), 1, whole=True)
 
 

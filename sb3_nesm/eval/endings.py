@@ -88,9 +88,7 @@ def ending(state: State, reset_delay: float | None, reset_reward: float, youth: 
     if reset_delay is not None:
         delay = reset_delay
     elif e.episodic:
-        delay, hazard = e.delay * state.scale.duration, e.truncated
-        if e.mean_length and not e.length_variance:  # episodes of one length rank alike under any delay
-            delay = 0.0
+        delay, hazard = e.charged_delay * state.scale.duration, e.truncated
     else:  # one ending does not make a task episodic
         delay = 0.0
     if not youth or not e.time:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sb3_nesm.eval.algorithm import EVAL
 
 #: The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
-MEASURE_EVERY, MEASURE_SPAN = 256, 0.1
+MEASURE_EVERY, MEASURE_SPAN = 256, 0.2
 
 
 def reported(model: "EVAL") -> float:
@@ -75,15 +75,18 @@ def measure(model: "EVAL", replay: Replay) -> None:
     The θ in the targets takes on the network's errors wherever the buffer has data. Weighting the residuals by how
     likely the policy is to be there removes most of that, and changes nothing at the exact solution. An automatic β
     is no part of the user's objective, so there the policy is the deterministic one and pays no KL cost.
+    That policy favours the steps that were lucky, so it is measured on those that the network has hardly seen yet.
     """
     policy, state, automatic = model.policy, model.policy.state, model.beta == "auto"
     if model.risk or model.seeks_return or (model.holds_trials and state.rate.trial_time):
         return
     # Under a numeric β, PPI's KL cost must be that of the network which was trained against its prior.
     head = policy.lagged if replay.swapped is not None and not automatic else policy.averaged
-    windows, scale = model._targets.sample(replay.n_batches, replay.batch_size, measuring=True), state.scale.value
-    replay = Replay(windows, policy, replay.normalizer, replay.swapped, replay.n_batches, replay.batch_size)
-    steps = model._targets.steps(replay, head, measuring=True)
+    newest, state.rate.measured_at = int(state.clock.experience - state.rate.measured_at), state.clock.experience
+    if automatic and newest > 0:
+        windows = model._targets.sample(replay.n_batches, replay.batch_size, newest)
+        replay = Replay(windows, policy, replay.normalizer, replay.swapped, replay.n_batches, replay.batch_size)
+    steps, windows, scale = model._targets.steps(replay, head, measuring=True), replay.windows, state.scale.value
     seen, trace = steps.evaluation, steps.trace
     if policy.choices:  # π itself is a weight that needs no μ, which logged data may lack
         trace = seen.likeliest.astype(np.float32) if automatic else np.maximum(trace, np.exp(seen.log_pi))
@@ -92,7 +95,8 @@ def measure(model: "EVAL", replay: Replay) -> None:
     theta, duration = state.rate.theta / scale, steps.duration
     delta = residual(steps.reward, duration, theta, steps.v_next, seen.q) + automatic * np.nan_to_num(seen.cost)
     estimate = scale * (theta + rate_correction((weights * delta).ravel(), (weights * duration).ravel(), 0).item())
-    estimate = min(max(estimate, state.rate.low), state.rate.high)
-    state.rate.measured += recent_weight(MEASURE_EVERY, state.clock.updates, MEASURE_SPAN) * (
-        estimate - state.rate.measured
-    )
+    # Rates are averaged by the time that they cover, since a few endings may hold much of it.
+    rate, weight = state.rate, recent_weight(MEASURE_EVERY, state.clock.updates, MEASURE_SPAN)
+    if time := float((weights * duration).mean()):
+        rate.measured_time += weight * (time - rate.measured_time) if rate.measured_time else time
+        rate.measured += weight * time / rate.measured_time * (estimate - rate.measured)

@@ -102,6 +102,6 @@ def record(model: "EVAL") -> None:
     record("train/learning_rate", model.policy.optimizer.param_groups[0]["lr"])
     record("train/n_updates", model._n_updates, exclude="tensorboard")
     if model.seeks_return:
-        record("train/reset_delay", state.episodes.delay)
+        record("train/reset_delay", state.episodes.charged_delay)
     if state.ppi.swaps:
         record("train/ppi_swaps", int(state.ppi.swaps))

@@ -40,6 +40,8 @@ class Sizes(NamedTuple):
     size: float = 0.0
     #: A slow θ stays hopeful, which explores. It also blurs the targets, for longer than a small Box task needs.
     theta_step: float = 0.03
+    #: The steps over which recency comes in. A quick learner would forget how it reached the goal where it now stays.
+    recency_steps: float = 1.0
 
 
 def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str) -> Sizes:
@@ -52,7 +54,8 @@ def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str
     warm_up, patience = max(256, round(2500 * size**2)), PATIENCE * dimensions
     ramp = max(500, 15_000 * size**2) / patience
     if size < 1:
-        return Sizes(128, warm_up, 8, 0.05, {"pi": [64] * 2, "qf": [128] * 2}, patience, ramp, 1, 1 - size, size, 0.5)
+        widths = {"pi": [64] * 2, "qf": [128] * 2}
+        return Sizes(128, warm_up, round(4 + 4 * size), 0.05, widths, patience, ramp, 1, 1 - size, size, 0.15, 10_000)
     return Sizes(256, warm_up, 8, 0.05, {"pi": [128] * 2, "qf": [256] * 3}, patience, ramp, 2, 0.0, size)
 
 

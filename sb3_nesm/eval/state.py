@@ -29,6 +29,9 @@ class Rate:
     theta: float = 0.0
     #: The rate that users see.
     measured: float = 0.0
+    #: The running mean of the time that its measurements covered, and the experience at the last one.
+    measured_time: float = 0.0
+    measured_at: float = 0.0
     #: The range that the replayed rewards allow.
     low: float = math.inf
     high: float = -math.inf
@@ -96,6 +99,11 @@ class Episodes:
     def episodic(self) -> bool:
         """Whether episodes end again and again, and can terminate. One ending does not show that."""
         return self.terminations >= 1 and self.endings >= 2
+
+    @property
+    def charged_delay(self) -> float:
+        """The automatic delay, or none while all episodes are of one length: it would add only noise to their rank."""
+        return 0.0 if self.mean_length and not self.length_variance else self.delay
 
 
 @dataclass

@@ -27,8 +27,6 @@ TARGET_USES = 2
 LEAST_WINDOWS = 8
 # For choices, or an exact objective, this share of the windows is drawn evenly, lest a rare action be forgotten.
 EVEN_SHARE = 0.25
-# The rate is measured on newer steps still, since older ones may lie where the policy no longer goes.
-MEASURING_RECENCY = 5.0
 # A round holds about this many numbers at most, or one batch if that is more.
 ROUND_NUMBERS = 2**25
 # On a CPU, a pass takes rows in pieces whose activations stay in the cache.
@@ -78,8 +76,8 @@ class Targets:
         """The most gradient steps that a round may have."""
         return min(ROUND_STEPS, max(1, ROUND_NUMBERS // (self._held_numbers * batch_size)))
 
-    def sample(self, n: int, batch_size: int, measuring: bool = False) -> Windows:
-        """The windows for ``n`` gradient steps, or as many newer ones to measure the rate on."""
+    def sample(self, n: int, batch_size: int, newest: int = 0) -> Windows:
+        """The windows for ``n`` gradient steps. If ``newest`` is given, they come from so many of the newest steps."""
         model, size = self.model, max(batch_size, n * batch_size // TARGET_USES)
         buffer, state = model.replay_buffer, model.policy.state
         if isinstance(buffer, WindowBuffer):
@@ -87,9 +85,9 @@ class Targets:
             length = max(1, min(1 if model.risk else model.n_steps, size // LEAST_WINDOWS))
             # The newer steps of a log are no closer to the policy than the older.
             lived = min(1.0, state.clock.experience / (buffer.size() * buffer.n_envs))
-            recency = lived * (MEASURING_RECENCY if measuring else model.recency)
-            even = EVEN_SHARE * bool(model.policy.choices or model.beta != "auto") * (not measuring)
-            windows = buffer.sample_windows(math.ceil(size / length), length, model._rng, recency, even)
+            recency = model.recency * lived * min(1.0, state.clock.experience / model.sizes.recency_steps)
+            even = EVEN_SHARE * bool(model.policy.choices or model.beta != "auto")
+            windows = buffer.sample_windows(math.ceil(size / length), length, model._rng, recency, even, newest)
         else:
             windows = sample_steps(buffer, size)
         return tame_outliers(state.scale, windows) if model.beta == "auto" else windows
