@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_nesm import EVAL
-from sb3_nesm.buffers import regroup
+from sb3_nesm.buffers import WindowBuffer, regroup
 
 
 class Numbered(gym.Env):
