@@ -11,6 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_nesm.common.spaces import Obs, map_obs, take
 
 BUFFER_FORMAT = 1
+# Its multiples spread evenly over an interval, in step with no period.
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 # A buffer is dealt to another number of environments in stretches of this many steps.
 STRETCH = 256
 
@@ -129,16 +131,17 @@ class WindowBuffer(ReplayBuffer):
         :param rng: The source of randomness
         :param recency: A step's weight is its place in the buffer to this power, so 0 covers all equally often
         :param even: The share of the windows that are drawn evenly all the same
-        :param newest: If given, the windows end instead at evenly spaced places among so many of the newest steps
+        :param newest: If given, the windows end instead at places spread evenly among so many of the newest steps
         """
         # In a full buffer the row at ``pos`` may be half overwritten.
         oldest, size = (self.pos + 1, self.buffer_size - 1) if self.full else (0, self.pos)
-        places = rng.random(n_windows)
-        places[round(even * n_windows) :] **= 1 / (1 + recency)
-        places *= size * self.n_envs - 1e-6
-        if newest:
+        if newest:  # without the generator, so that measuring leaves a run as it is
             last = max(size - length + 1, 1) * self.n_envs
-            places = last - (np.arange(n_windows) + 1 - rng.random(n_windows)) / n_windows * min(newest, last)
+            places = last - (np.arange(1, n_windows + 1) * GOLDEN_RATIO % 1) * min(newest, last)
+        else:
+            places = rng.random(n_windows)
+            places[round(even * n_windows) :] **= 1 / (1 + recency)
+            places *= size * self.n_envs - 1e-6
         first, envs = np.divmod(places.astype(np.int64), self.n_envs)
         order = first + np.arange(length)[:, None]
         if first.max() + length > size:
