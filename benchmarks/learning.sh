@@ -48,7 +48,8 @@ mobile() {
 }
 
 families() {
-    suite episodes --families wait route plan quit HeavenAndHell TerminatingPendulum
+    suite episodes --families wait route plan quit
+    suite classic --families HeavenAndHell TerminatingPendulum
     suite mazes --families Empty DoorKey FrozenLake8x8
     suite minatar --families minatar --instances 1
     suite endless eval:default,compile=True --families endless --instances 5

@@ -1,8 +1,10 @@
 """The benchmark suite scores against the truth, and resumes."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from pytest import approx
@@ -74,3 +76,30 @@ def test_bad_flags_are_named(suite, flags, cause, capsys):
     with pytest.raises(SystemExit):
         suite.main([*flags, "--families", "mdp"])
     assert cause in capsys.readouterr().err
+
+
+def test_the_ablation_names_the_families_that_an_ingredient_matters_on(suite, tmp_path, monkeypatch):
+    from benchmarks import ablation
+
+    for switch, names in ablation.INGREDIENTS.items():
+        assert all(suite.FAMILIES[name].quick for name in names)
+        assert suite.planned_runs(suite.FAMILIES["CartPole"], ablation.variant(switch), 0)
+    (page := tmp_path / "page.md").write_text("# Results\n")
+    monkeypatch.setattr(suite, "PAGE", page)
+    monkeypatch.setattr(suite.tables, "DATA", tmp_path)
+    monkeypatch.setattr(suite, "FAMILIES", {"mdp": replace(suite.FAMILIES["mdp"], quick=(1, 2000))})
+    monkeypatch.setattr(ablation, "INGREDIENTS", {"learning_rate=0": {"mdp"}, "curiosity=0": {"mdp"}})
+    monkeypatch.setattr("sys.argv", ["ablation.py"])
+    ablation.main()
+    assert "| `learning_rate=0` | 1 | mdp | none |\n| `curiosity=0` | 1 | none | none |" in page.read_text("utf-8")
+
+
+def test_the_quicker_mobile_task_has_the_packages_own_steps(suite):
+    pytest.importorskip("mobile_env")
+    pair = gym.make("Suite/MobileSmall-v0"), gym.make("mobile_env:mobile-small-central-v0")
+    obs = [env.reset()[0] for env in pair]
+    for _ in range(99):
+        action = pair[0].unwrapped.strongest_cell(obs[0][None])[0]
+        obs, rewards, *_ = zip(*(env.step(action) for env in pair), strict=True)
+        assert obs[0] == approx(obs[1]) and rewards[0] == approx(rewards[1])
+    assert not np.array_equal(*(pair[0].reset(seed=seed)[0] for seed in (1, 2)))

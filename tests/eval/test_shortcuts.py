@@ -12,7 +12,7 @@ from tasks import Matching, image_matching
 
 import sb3_nesm
 from sb3_nesm import EVAL
-from sb3_nesm.eval import assembly, targets
+from sb3_nesm.eval import assembly, targets, updates
 from sb3_nesm.networks.layers import MLP
 
 
@@ -53,8 +53,8 @@ def test_private_names_stand_in_one_module_and_none_is_imported():
 
 
 def test_a_round_serves_several_calls_of_train(monkeypatch):
-    model, rounds, sample = EVAL("MlpPolicy", Matching(), gradient_steps=1, seed=0), [], targets.Targets.sample
-    monkeypatch.setattr(targets.Targets, "sample", lambda self, n, rows: rounds.append(n) or sample(self, n, rows))
+    model, rounds, begin = EVAL("MlpPolicy", Matching(), gradient_steps=1, seed=0), [], updates.Updates.begin
+    monkeypatch.setattr(updates.Updates, "begin", lambda *arguments: rounds.append(1) or begin(*arguments))
     model.learn(1276)
     assert model._n_updates == 256 and len(rounds) <= 10
     assert Matching().solved_by(model)
