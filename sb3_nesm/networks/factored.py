@@ -70,8 +70,8 @@ class FactoredHead(Head):
         self.norm, self.activation = Norm(width), activation_fn()
         self.positions, self.chosen = uniform(1, n, 1, width), uniform(1, n, k, width)
         self.readout = uniform(math.inf, n, k, width)
-        divisible = local and encoder.weightless and not encoder.lookup and 1 < n <= encoder.features_dim
-        self.local = Local(encoder.features_dim, n, k, width, activation_fn) if divisible else None
+        has_parts = local and encoder.weightless and not encoder.lookup and 1 < n <= encoder.features_dim
+        self.local = Local(encoder.features_dim, n, k, width, activation_fn) if has_parts else None
         self.floor = math.log(STRAYING / (k * math.sqrt(n)))
         real = np.arange(k) < np.array(choices.sizes)[:, None]
         self.register_buffer("columns", th.tensor((choices.offsets[:, None] + np.arange(k)) * real), persistent=False)
