@@ -5,6 +5,7 @@ An ingredient is tried only on the families that it can touch. The same command 
 """
 
 import argparse
+import inspect
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks import suite, tables
 from sb3_nesm.compare.records import Run
+from sb3_nesm.policies import EVALPolicy
 
 BOX = {"regulator", "Pendulum", "MountainCarContinuous", "TerminatingPendulum"}
 CLASSIC = {"CartPole", "Acrobot", "MountainCar", "LunarLander"}
@@ -39,8 +41,10 @@ INGREDIENTS = {
     "residual=False": BOX,
     "n_critics=1": BOX,
     "local=False": {"switches"},
+    "local_norm=False": {"switches"},
+    "grid_counts=False": {"Breakout"},
 }
-OF_THE_POLICY = {"normalize_observations", "layer_norm", "dueling", "residual", "n_critics", "local"}
+OF_THE_POLICY = set(inspect.signature(EVALPolicy).parameters)
 DEFAULT = "eval:default"
 
 
@@ -93,7 +97,8 @@ def main() -> None:
         worse = [name for name, (off, on) in pairs.items() if clearly_worse(families[name], off, on)]
         better = [name for name, (off, on) in pairs.items() if clearly_worse(families[name], on, off)]
         cells = str(len(pairs)), ", ".join(worse) or "none", ", ".join(better) or "none"
-        rows[f"`{switch}`"] = dict(zip(("Families", "Clearly worse on", "Clearly better on"), cells, strict=True))
+        if pairs:
+            rows[f"`{switch}`"] = dict(zip(("Families", "Clearly worse on", "Clearly better on"), cells, strict=True))
     suite.write_marked("ablation", "With", rows, suite.PAGE)
     print(f"Wrote the table in {suite.PAGE}")
 

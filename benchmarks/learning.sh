@@ -37,9 +37,10 @@ carried_over() {
 mujoco() {
     local flags=(--algos eval:default,compile=True --eval-freq 10000 --eval-episodes 5 --no-eval-at-start)
     compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 50000 --envs {Hopper,Walker2d,HalfCheetah}-v5
-    compare mujoco "${flags[@]}" --first-seed 102 --seeds 3 --steps 50000 --envs {Ant,Swimmer}-v5
-    compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 100000 --envs Humanoid-v5
-    compare ant "${flags[@]}" --first-seed 105 --seeds 1 --steps 200000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 102 --seeds 3 --steps 50000 --envs Swimmer-v5
+    compare mujoco "${flags[@]}" --first-seed 109 --seeds 2 --steps 50000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 106 --seeds 3 --steps 100000 --envs Humanoid-v5
+    compare mujoco "${flags[@]}" --first-seed 111 --seeds 1 --steps 200000 --envs Ant-v5
 }
 
 mobile() {
@@ -59,7 +60,8 @@ families() {
 }
 
 ablation() {
-    "$PYTHON" benchmarks/ablation.py --instances 1 --without Breakout DoorKey --jobs "${JOBS:-2}"
+    "$PYTHON" benchmarks/ablation.py --instances 1 --jobs "${JOBS:-2}" \
+        --without Breakout DoorKey FrozenLake8x8 LunarLander MountainCarContinuous TerminatingPendulum {route,plan}-drawn
 }
 
 [ $# -gt 0 ] || set -- classic carried_over mujoco mobile families ablation

@@ -21,7 +21,7 @@ fields are those keys and the figures of its source. It is blank if its source h
 - ``study``, ``env`` and ``algo``, as typed after ``--algos``: ``seeds``, ``budget``, ``episodes``, ``threshold``,
   ``optimum``; ``solved`` (a count), and the medians ``steps`` and ``seconds`` (CPU) to solve, or ``solve`` for both;
   ``scores``, ``median`` and ``range``, at the step ``at`` or else at the end. ``pooled: true`` joins runs that
-  were made with different code, which ``--prune`` would not keep.
+  were made with different code, which ``--prune`` would not keep. ``seed`` picks one run.
 - ``check``, a name in accuracy.jsonl: ``seeds``, the range ``shortfall`` and the largest ``theta_gap``, in percent.
 - ``speed``, a name in speed.json: each contender, and each ratio such as ``SB3/EVAL``.
 """
@@ -67,6 +67,7 @@ class CellFormatter(string.Formatter):
 def study_figures(keys: Keys, runs: list[Run]) -> Keys | None:
     """The figures of one algorithm on one task."""
     wanted = keys["env"], keys["algo"].format_map(keys)
+    runs = [run for run in runs if keys.get("seed") in (None, run.settings.seed)]
     groups = group_runs([run for run in runs if (run.settings.env, run.settings.label) == wanted])
     if len(groups) > 1 and not keys.get("pooled"):
         raise ValueError(f"it could be {' or '.join(g.name for g in groups)}. --prune keeps the newest.")

@@ -56,6 +56,9 @@ class EVALPolicy(BasePolicy, Quick):
     :param prior: The user's prior, which ``EVAL`` passes on
     :param prior_smoothing: Its smoothing, which ``EVAL`` passes on
     :param local: Whether the dimensions of a factored head share a network for their own parts of the observation
+    :param local_norm: Whether that network is normalised, if ``layer_norm`` is on
+    :param grid_counts: Whether a grid of flags is also seen as counts by row, by column and in nearby pairs
+    :param pool_sparse: Whether, for Box actions, observed numbers that are mostly zero share one standard deviation
     """
 
     default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
@@ -82,6 +85,9 @@ class EVALPolicy(BasePolicy, Quick):
         prior: Description | None = None,
         prior_smoothing: float | None = None,
         local: bool = True,
+        local_norm: bool = True,
+        grid_counts: bool = True,
+        pool_sparse: bool = True,
     ):
         self._arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         del self._arguments["lr_schedule"]
@@ -102,8 +108,9 @@ class EVALPolicy(BasePolicy, Quick):
                 net_arch = []
         #: What the defaults came to. It is saved, so that a file opens whatever the defaults are by then.
         self.architecture = {"head": head, "net_arch": net_arch, "n_critics": n_critics, "residual": residual}
+        self.architecture |= {"grid_counts": grid_counts, "pool_sparse": pool_sparse}
         if head in FACTORED_HEADS:
-            self.architecture["local"] = local
+            self.architecture |= {"local": local, "local_norm": local_norm}
         self._arguments |= self.architecture
         coding: Any = Scaling if self.squash_output else Choices
         self.actions = coding(action_space)
@@ -112,7 +119,8 @@ class EVALPolicy(BasePolicy, Quick):
         self.lists_actions = head == "joint"
 
         extractor = self.make_features_extractor()
-        encoder = Encoder(observation_space, extractor, normalize_images, normalize_observations, bool(self.choices))
+        inputs = normalize_observations, bool(self.choices), grid_counts, pool_sparse and self.squash_output
+        encoder = Encoder(observation_space, extractor, normalize_images, *inputs)
         arch = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "qf": net_arch}
         self.online: Any
         if head == "gaussian":
@@ -121,7 +129,7 @@ class EVALPolicy(BasePolicy, Quick):
         elif head == "joint":
             self.online = JointHead(encoder, self.actions, arch["qf"], activation_fn, layer_norm, dueling)
         else:
-            parts = layer_norm, head == "factored", local
+            parts = layer_norm, head == "factored", local, local_norm and layer_norm
             self.online = FactoredHead(encoder, self.actions, arch["qf"], activation_fn, *parts)
         self.lagged, self.averaged, self.swapped = self._copies()
 

@@ -54,6 +54,28 @@ def dict_matching():
     return Matching(4, space, lambda cue: {"level": np.float32([1000 * (cue // 2)]), "flag": cue % 2})
 
 
+class Neighbours(gym.Env):
+    """A player stands anywhere on a grid, with a coin on one side. Naming that side pays 1."""
+
+    observation_space, action_space = spaces.Box(0, 1, (12, 14, 2), bool), spaces.Discrete(4)
+
+    def draw(self, n, rng=None):
+        rng, grids = rng or np.random.default_rng(0), np.zeros((n, 12, 14, 2), dtype=bool)
+        rows, columns, sides = rng.integers((1, 1, 0), (11, 13, 4), (n, 3)).T
+        grids[range(n), rows, columns, 0] = True
+        grids[range(n), rows + np.take([-1, 1, 0, 0], sides), columns + np.take([0, 0, -1, 1], sides), 1] = True
+        return grids, sides
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (grid,), (self.side,) = self.draw(1, self.np_random)
+        return grid, {}
+
+    def step(self, action):
+        reward = float(action == self.side)
+        return self.reset()[0], reward, False, False, {}
+
+
 class Masked(gym.Env):
     """Action 2 pays most, then 1, then 0. Action 2 is forbidden in state 1, and taking it there is an error."""
 

@@ -1,6 +1,6 @@
 """
 Reading earlier model formats. 1 and 2 pickled our own classes, packed weights, and saved scalars by position.
-3 had no local network in a factored head.
+3 had no local network in a factored head, and 4 did not normalise it. Both took grids and sparse inputs plainly.
 
 Each function returns what is already in the present format as it is.
 """
@@ -63,14 +63,14 @@ def _loads(data: bytes) -> Any:
 
 
 def _architecture(action_space: spaces.Space) -> dict[str, Any]:
-    if not isinstance(action_space, spaces.Box):
-        return {"head": "joint"}
-    return {"head": "gaussian", "net_arch": {"pi": [64, 64], "qf": [128, 128]}, "n_critics": 1, "residual": False}
+    box = {"head": "gaussian", "net_arch": {"pi": [64, 64], "qf": [128, 128]}, "n_critics": 1, "residual": False}
+    return _without_later_parts(box if isinstance(action_space, spaces.Box) else {"head": "joint"})
 
 
-def _without_local(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Since format 4, a factored head's arguments always say whether it has a local network."""
-    return {"local": False} | arguments if arguments.get("head") in FACTORED_HEADS else arguments
+def _without_later_parts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A policy's arguments name each part that its format knew of, so it lacks the others."""
+    local = {"local": False, "local_norm": False} if arguments.get("head") in FACTORED_HEADS else {}
+    return {"grid_counts": False, "pool_sparse": False} | local | arguments
 
 
 def _prior(source: Any) -> Description | None:
@@ -95,8 +95,8 @@ def unpickled_attributes(saved: dict[str, Any], skipped: Any) -> dict[str, Any]:
 
 def attributes(model: dict[str, Any]) -> None:
     """Bring a model's attributes up to date, in place."""
-    if model.get("format_version") == 3:
-        model["_architecture"] = _without_local(model["_architecture"])
+    if model.get("format_version") in (3, 4):
+        model["_architecture"] = _without_later_parts(model["_architecture"])
     if model.get("format_version", 3) >= 3:
         return
     starts = model["_starts"]
@@ -110,7 +110,7 @@ def attributes(model: dict[str, Any]) -> None:
 def policy_arguments(arguments: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
     """The arguments that build the policy whose weights these are."""
     if "_extra_state" not in weights:
-        return _without_local(arguments)
+        return _without_later_parts(arguments)
     given = {name: value for name, value in arguments.items() if name != "net_arch" or value is not None}
     return _architecture(arguments["action_space"]) | given | {"prior": _prior(arguments["prior"])}
 
@@ -127,7 +127,7 @@ def _saved_tensors(parts: dict[str, Any], prefix: str) -> Iterator[tuple[str, th
 def pickled_policy(saved: dict[str, Any]) -> dict[str, Any]:
     """A pickled policy's settings and weights."""
     if "format" in saved:
-        return saved | {"arguments": _without_local(saved["arguments"])} if saved["format"] == 3 else saved
+        return saved | {"arguments": _without_later_parts(saved["arguments"])}
     tensors = dict(_saved_tensors(saved, ""))
     tensors["_extra_state"] = th.tensor(list(vars(saved["estimates"]).values()), dtype=th.float64)
     arguments = policy_arguments(saved["_arguments"], tensors)
@@ -144,6 +144,10 @@ def _unpack(module: nn.Module, packed: th.Tensor, prefix: str) -> dict[str, th.T
 def weights(policy: nn.Module, state_dict: dict[str, Any]) -> dict[str, Any]:
     """A policy's state dict."""
     if "_extra_state" not in state_dict:
+        # An earlier model's weights, given to a new one that pools sparse inputs, count every input as dense.
+        for name, activity in policy.named_buffers():
+            if name.endswith(".activity") and name.removesuffix("activity") + "gain" in state_dict:
+                state_dict = {name: th.ones_like(activity)} | state_dict
         return state_dict
     new = {name: tensor for name, tensor in state_dict.items() if not name.startswith("prior.")}
     for name in sorted((name for name in new if name.endswith(".packed")), key=len):

@@ -12,7 +12,7 @@ from stable_baselines3.common.save_util import open_path
 from sb3_nesm.buffers import BUFFER_FORMAT, DictWindowBuffer, WindowBuffer, regroup
 
 # ``migrations.py`` reads the earlier formats.
-MODEL_FORMAT = 4
+MODEL_FORMAT = 5
 
 
 def check_version(what: str, version: int, known: int) -> None:

@@ -11,6 +11,9 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 Obs = np.ndarray | dict[str, np.ndarray]
 
+# Past these sizes, counting a grid's pairs of flags would cost more than the network does.
+MOST_CELLS, MOST_CHANNELS = 1024, 12
+
 
 def map_obs(function: Callable[..., Any], *observations: Any) -> Any:
     """Apply a function to the matching arrays (or tensors) of some observations."""
@@ -78,6 +81,21 @@ def plain_space(space: Any) -> Any:
     if isinstance(space, spaces.Box) and not space.shape:
         return spaces.Box(space.low.reshape(1), space.high.reshape(1), dtype=space.dtype)
     return space
+
+
+def grid_layout(shape: tuple[int, ...]) -> tuple[bool, tuple[int, int, int]]:
+    """Whether a grid's channels come first, and its rows, columns and channels. The two likest sizes are the sides."""
+    first, middle, last = shape
+    channels_first = abs(middle - last) < abs(middle - first)
+    return channels_first, (middle, last, first) if channels_first else (first, middle, last)
+
+
+def is_grid(space: spaces.Space) -> bool:
+    """Whether observations are a small board with a channel of flags for each kind of thing on it."""
+    if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and (space.low == 0).all()):
+        return False
+    rows, columns, channels = grid_layout(space.shape)[1]
+    return bool((space.high == 1).all()) and rows * columns <= MOST_CELLS and channels <= MOST_CHANNELS
 
 
 def shaped_as(space: spaces.Space, obs: Any) -> Any:

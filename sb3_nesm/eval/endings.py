@@ -63,7 +63,12 @@ def steer_delay(state: State, maturing: float) -> None:
     # A network that hopes for gains while the episodes lose needs the charge for each step that a short delay brings.
     deluded = e.mean_return < 0 < state.rate.theta
     conflict = math.copysign(1, e.mean_return) * e.covariance / spreads if varied and not deluded else 0.0
-    if conflict > 0:
+    promised = state.rate.theta * (state.scale.duration or 1.0) * (e.mean_length + e.delay)
+    believable = max(2 * e.mean_return, 0) + math.sqrt(e.return_variance)
+    if varied and promised > believable and e.delay >= USUAL_DELAY:
+        # θ is taking up the network's errors. Under a long delay it could not, and they would pile up in the values.
+        delay = max(e.delay * math.exp(-GROWTH * maturing), USUAL_DELAY)
+    elif conflict > 0:
         delay = min(e.delay * math.exp(GROWTH * maturing * min(1.0, 4 * conflict)), LONGEST_DELAY)
     elif conflict < STRONG_CORRELATION:
         delay = max(e.delay * math.exp(-SHRINKAGE * maturing), min(e.delay, USUAL_DELAY, e.mean_length / 2))

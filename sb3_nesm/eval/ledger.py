@@ -4,17 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sb3_nesm.eval import endings
+from sb3_nesm.eval import endings, rate
 from sb3_nesm.eval.scale import note_rewards
 from sb3_nesm.eval.schedules import STATISTICS_SPAN, recent_weight
 
 if TYPE_CHECKING:
     from sb3_nesm.eval.algorithm import EVAL
 
-#: This share of the steps of an episodic task go to trials, whose rate is averaged over this span.
-TRIAL_SHARE, TRIAL_SPAN = 0.125, 0.15
+#: This share of the steps of an episodic task go to trials.
+TRIAL_SHARE = 0.125
 #: A trial is an episode, or this many steps of a longer one.
 LONGEST_STINT = 2000
+#: From this mean length of an episode, a trial is corrected for the luck of its start state.
+LEAST_LUCKY_LENGTH = 8
 # The steps are folded into the model's statistics before each round, and at least this often.
 MOST_UNREVIEWED = 4096
 
@@ -79,7 +81,7 @@ class Ledger:
             if i in ended:
                 self._end_episode(i, ended[i])
             if self._lengths[i] % LONGEST_STINT == 0:
-                self._begin_stint(i)
+                self._begin_stint(i, list(ended))
         if len(self._rewards) >= MOST_UNREVIEWED:
             self.review()
 
@@ -90,16 +92,18 @@ class Ledger:
             endings.note_episode(state.episodes, self._returns[i], self._lengths[i], STATISTICS_SPAN * state.clock.age)
         self._returns[i], self._lengths[i], self._tried[i] = 0.0, 0, False
 
-    def _begin_stint(self, i: int) -> None:
+    def _begin_stint(self, i: int, restarted: list[int]) -> None:
         state = self.model.policy.state
         if i in self.on_trial:  # it counts only whole, since its rewards may all come at one end
             steps, reward, time = self.on_trial.pop(i)
-            rate, weight = state.rate, recent_weight(steps, TRIAL_SHARE * state.clock.age, TRIAL_SPAN)
-            rate.trial_reward += weight * (reward / steps - rate.trial_reward)
-            rate.trial_time += weight * (time / steps - rate.trial_time)
+            rate.note_trial(state.rate, steps, reward, time, TRIAL_SHARE * state.clock.age)
         length = min(state.episodes.mean_length or LONGEST_STINT, LONGEST_STINT)
         if self._owed > length * (len(self.on_trial) + 1):  # a trial is paid for in advance
-            self.on_trial[i], self._tried[i] = [0.0] * 3, True
+            # Where episodes are very short, trials are too many to need this, or to afford it.
+            lucky = i in restarted and LEAST_LUCKY_LENGTH <= state.episodes.mean_length <= LONGEST_STINT
+            since_last_trial = round(1 / TRIAL_SHARE)
+            luck = rate.start_luck(self.model, len(restarted) - restarted.index(i), since_last_trial) if lucky else 0.0
+            self.on_trial[i], self._tried[i] = [0.0, -luck, 0.0], True
 
     @property
     def unlogged_steps(self) -> float:

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch as th
 
 from sb3_nesm.buffers import Windows
 from sb3_nesm.eval.equations import on_policy_weights, rate_correction, residual
-from sb3_nesm.eval.replay import Replay
+from sb3_nesm.eval.replay import Replay, read_states
 from sb3_nesm.eval.schedules import ROUND_STEPS, recent_weight
+from sb3_nesm.eval.state import Rate
 from sb3_nesm.eval.targets import following
 
 if TYPE_CHECKING:
@@ -15,16 +17,21 @@ if TYPE_CHECKING:
 
 #: The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
 MEASURE_EVERY, MEASURE_SPAN = 256, 0.2
+#: Trials are averaged over this share of all of them.
+TRIAL_SPAN = 0.15
+#: The weight of the latest miss, in judging whether the rate has moved.
+MISS_WEIGHT = 0.15
 
 
 def reported(model: "EVAL") -> float:
     """The rate that users see, within the range that the rewards allow."""
     rate, episodes = model.policy.state.rate, model.policy.state.episodes
     if model.holds_trials and rate.trial_time:
-        return rate.trial_reward / rate.trial_time
-    if model.seeks_return and episodes.time:  # until a trial tells, what all the steps earned
+        theta = rate.trial_reward / rate.trial_time
+    elif model.seeks_return and episodes.time:  # until a trial tells, what all the steps earned
         return episodes.reward / episodes.time
-    theta = rate.theta if model.risk else rate.measured
+    else:
+        theta = rate.theta if model.risk else rate.measured
     return min(max(theta, rate.low), rate.high) if rate.low <= rate.high else theta
 
 
@@ -98,5 +105,41 @@ def measure(model: "EVAL", replay: Replay) -> None:
     # Rates are averaged by the time that they cover, since a few endings may hold much of it.
     rate, weight = state.rate, recent_weight(MEASURE_EVERY, state.clock.updates, MEASURE_SPAN)
     if time := float((weights * duration).mean()):
+        weight = _alert(rate, weight, time * (estimate - rate.measured)) if rate.measured_time else weight
         rate.measured_time += weight * (time - rate.measured_time) if rate.measured_time else time
         rate.measured += weight * time / rate.measured_time * (estimate - rate.measured)
+
+
+def note_trial(rate: Rate, steps: float, reward: float, time: float, so_far: float) -> None:
+    """Take in the totals of a trial, after about so many steps of trials."""
+    weight = recent_weight(steps, so_far, TRIAL_SPAN)
+    if rate.trial_time:
+        weight = _alert(rate, weight, reward - time * rate.trial_reward / rate.trial_time)
+    rate.trial_reward += weight * (reward / steps - rate.trial_reward)
+    rate.trial_time += weight * (time / steps - rate.trial_time)
+
+
+def _alert(rate: Rate, weight: float, miss: float) -> float:
+    """Raise the weight of a measurement while the misses keep to one side: the policy has changed, and is not lucky."""
+    rate.miss += MISS_WEIGHT * (miss - rate.miss)
+    rate.squared_miss += MISS_WEIGHT * (miss**2 - rate.squared_miss)
+    return max(weight, (rate.miss**2 / rate.squared_miss) ** 3) if rate.squared_miss else weight
+
+
+@th.no_grad()
+def start_luck(model: "EVAL", back: int, among: int) -> float:
+    """
+    How much more reward the network expects from a start state than from the latest ones on average.
+
+    It has mean zero whatever the network knows, so a trial is rid of it without bias.
+
+    :param model: The model
+    :param back: Which start state, where 1 is the newest
+    :param among: How many to compare it with
+    """
+    policy, head, starts = model.policy, model.policy.averaged, model._starts
+    obs, base = read_states(policy, model._vec_normalize_env, starts["obs"], starts["masks"])
+    actions = head.act(obs, base, policy.state.temperature.sharpness, True)
+    values = head.evaluate(obs, head.evaluation_inputs(actions, base, True), None, policy.temperatures).value
+    values = values[-max(among, back) :]
+    return policy.state.scale.value * float(values[-back] - values.mean()) if back <= len(values) else 0.0

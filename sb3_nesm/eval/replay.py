@@ -35,6 +35,12 @@ def map_states(function: Any, *parts: Any) -> Any:
     return None if parts[0] is None else map_obs(function, *parts)
 
 
+def read_states(policy: EVALPolicy, normalizer: VecNormalize | None, obs: Any, masks: Any) -> tuple[Any, Any]:
+    """Stored observations as the networks take them, and their base priors."""
+    obs = to_tensor(obs if normalizer is None else normalizer.normalize_obs(obs), policy.device)
+    return obs, policy.base(obs, masks)
+
+
 class Replay:
     """
     The windows of one round of gradient steps, with their observations, actions and base priors as tensors.
@@ -61,16 +67,16 @@ class Replay:
         self.size, self.shape = windows.rewards.size, windows.rewards.shape
         self.coded = policy.online.encode(windows.actions)
         self.actions = self.tensor(self.coded)
-        self.obs, self.base = self._states(windows.observations, windows.masks)
+        self.obs, self.base = read_states(policy, normalizer, windows.observations, windows.masks)
 
     def tensor(self, array: np.ndarray) -> th.Tensor:
         """An array on the policy's device."""
         return th.as_tensor(array, device=self.policy.device)
 
-    def select(self, positions: np.ndarray) -> tuple[Any, th.Tensor, Any]:
-        """The observations, actions and base priors at some positions."""
+    def select(self, positions: np.ndarray, obs: Any) -> tuple[Any, th.Tensor, Any]:
+        """The given form of the observations, the actions and the base priors, at some positions."""
         index = self.tensor(positions)
-        return map_states(lambda x: x.index_select(0, index), (self.obs, self.actions, self.base))
+        return map_states(lambda x: x.index_select(0, index), (obs, self.actions, self.base))
 
     def sample(self) -> tuple[Any, th.Tensor, Any]:
         """Enough of those to estimate their statistics."""
@@ -87,10 +93,6 @@ class Replay:
             if masks is not None:
                 unmasked = np.ones((batch_length(starts["obs"]), masks.shape[1]), dtype=bool)
                 masks = concatenate(masks, unmasked if starts["masks"] is None else starts["masks"])
-        states, base = self._states(obs, masks)
+        states, base = read_states(self.policy, self.normalizer, obs, masks)
         boundary = states, self.actions.new_zeros(batch_length(obs), *self.actions.shape[1:]), base
         return map_states(lambda *pieces: th.cat(pieces), (self.obs, self.actions, self.base), boundary)
-
-    def _states(self, obs: Any, masks: np.ndarray | None) -> tuple[Any, Any]:
-        obs = to_tensor(obs if self.normalizer is None else self.normalizer.normalize_obs(obs), self.policy.device)
-        return obs, self.policy.base(obs, masks)

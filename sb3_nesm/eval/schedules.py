@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gymnasium import spaces
 
-from sb3_nesm.common.spaces import count_numbers
+from sb3_nesm.common.spaces import count_numbers, is_grid
 from sb3_nesm.eval.state import Clock
 
 #: Targets are computed for this many gradient steps at once. Rates of change are given for a full round.
@@ -49,13 +49,14 @@ def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str
     numbers, dimensions = count_numbers(observation_space), math.prod(action_space.shape or ())
     if head != "gaussian":
         joint = head == "joint"
-        return Sizes(128, 256, 16, 0.1, [64 if joint and numbers < 8 else 128] * 2, PATIENCE, persistence=float(joint))
+        widths, holds = [64 if joint and numbers < 8 else 128] * 2, joint and not is_grid(observation_space)
+        return Sizes(128, 256, 16, 0.1, widths, PATIENCE, persistence=float(holds))
     size = min(1.0, numbers * dimensions / LARGE)
     warm_up, patience = max(256, round(2500 * size**2)), PATIENCE * dimensions
     ramp = max(500, 15_000 * size**2) / patience
     if size < 1:
-        widths = {"pi": [64] * 2, "qf": [128] * 2}
-        return Sizes(128, warm_up, round(4 + 4 * size), 0.05, widths, patience, ramp, 1, 1 - size, size, 0.15, 10_000)
+        small = {"pi": [64] * 2, "qf": [128] * 2}
+        return Sizes(128, warm_up, round(4 + 4 * size), 0.05, small, patience, ramp, 1, 1 - size, size, 0.15, 10_000)
     return Sizes(256, warm_up, 8, 0.05, {"pi": [128] * 2, "qf": [256] * 3}, patience, ramp, 2, 0.0, size)
 
 

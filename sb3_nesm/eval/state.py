@@ -38,6 +38,9 @@ class Rate:
     #: Running means for each step of the deterministic policy's trials.
     trial_reward: float = 0.0
     trial_time: float = 0.0
+    #: Running means of how far the latest measurements or trials lay from the estimate, and of the square of that.
+    miss: float = 0.0
+    squared_miss: float = 0.0
 
 
 @dataclass

@@ -49,8 +49,7 @@ class Updates:
         size = replay.n_batches * rows
         passes = [model._rng.permutation(replay.size) for _ in range(math.ceil(size / replay.size))]
         order = np.concatenate(passes)[:size]
-        obs, actions, base = replay.select(order)
-        prepared = head.encoder.prepare(obs)
+        prepared, actions, base = replay.select(order, head.encoder.prepare(replay.obs))
         self._keys = list(prepared) if isinstance(prepared, dict) else None
         self.sharpness.fill_(policy.state.temperature.sharpness)
         self.pending, self.taken = replay.n_batches, 0
@@ -71,7 +70,8 @@ class Updates:
             self.values.begin(gradients, state, columns, rows, slots, self._ridge(targets))
         if self.actor and (weights := [p for p in trained if p in self._actors]):
             first = slice(math.ceil(replay.n_batches / model.sizes.actor_period) * rows)
-            obs, prepared, actions, base = map_states(lambda x: x[first], (obs, prepared, actions, base))
+            obs, actions, base = replay.select(order[first], replay.obs)
+            prepared = map_states(lambda x: x[first], prepared)
             columns = *leaves(prepared), *head.actor_inputs(obs, actions, base, replay.swapped, policy.temperatures)
             self.actor.weights = weights
             self.actor.begin(self._actor_gradients, state, columns, rows, slots, 0.0)

@@ -12,7 +12,8 @@ from sb3_nesm.common.actions import Scaling
 from sb3_nesm.eval.equations import gaussian_log_density, squash_log_density
 from sb3_nesm.networks.encoder import Encoder
 from sb3_nesm.networks.head import VALUE_GAIN, Evaluation, Head, Spread, Temperatures
-from sb3_nesm.networks.layers import MLP, Normalizer, PlainCritics, ResidualCritics
+from sb3_nesm.networks.layers import MLP, PlainCritics, ResidualCritics
+from sb3_nesm.networks.normalizers import Normalizer
 
 # The standard deviation, before the squash, that is closest to uniform after it. The actor starts there.
 UNIFORM_LOG_STD = math.log(0.87)

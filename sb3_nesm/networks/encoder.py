@@ -9,8 +9,9 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from sb3_nesm.common.spaces import plain_space, shaped_as, space_parts
-from sb3_nesm.networks.layers import Normalizer, has_bfloat16
+from sb3_nesm.common.spaces import is_grid, plain_space, shaped_as, space_parts
+from sb3_nesm.networks.layers import has_bfloat16
+from sb3_nesm.networks.normalizers import GridNormalizer, Normalizer, SparseNormalizer
 
 # Smaller batches of images gain nothing from bfloat16.
 HALF_PRECISION_ROWS = 16
@@ -32,6 +33,8 @@ class Encoder(nn.Module):
     :param normalize: Whether to standardise Box observations other than images.
         ``None`` does so for SB3's own extractors, and leaves a custom one its raw input.
     :param allow_lookup: Whether a Discrete observation may stay an index
+    :param grids: Whether to add a :class:`GridNormalizer`'s counts to a grid that is only flattened
+    :param sparse: Whether inputs that are mostly zero share one standard deviation
     """
 
     def __init__(
@@ -41,6 +44,8 @@ class Encoder(nn.Module):
         normalize_images: bool,
         normalize: bool | None,
         allow_lookup: bool,
+        grids: bool,
+        sparse: bool,
     ):
         super().__init__()
         self.space = plain_space(space)
@@ -54,11 +59,13 @@ class Encoder(nn.Module):
         self.vector = self.weightless and isinstance(space, spaces.Box) and len(space.shape) == 1 and not self.reshapes
         self.nature_cnn = type(extractor) is NatureCNN
         self.half_precision = self.nature_cnn and has_bfloat16()
+        plain = SparseNormalizer if sparse else Normalizer
         self.normalizers = {
-            key: Normalizer(part.shape)
+            key: (GridNormalizer if grids and stock and is_grid(part) else plain)(part.shape)
             for key, part in parts.items()
             if (stock if normalize is None else normalize) and isinstance(part, spaces.Box) and not is_image_space(part)
         }
+        self.features_dim += sum(normalizer.added for normalizer in self.normalizers.values())
         self.statistics = nn.ModuleList(self.normalizers.values())
         self.starts = {
             key: np.asarray(part.start).tolist()

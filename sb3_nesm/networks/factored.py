@@ -45,6 +45,7 @@ class FactoredHead(Head):
     :param layer_norm: Whether to normalise the last of them
     :param coupled: Whether a dimension sees the earlier choices. If not, Q is a plain sum.
     :param local: Whether to add a :class:`Local` network, where each dimension can own some of the observation
+    :param local_norm: Whether to normalise its layer
     """
 
     columns: th.Tensor
@@ -59,6 +60,7 @@ class FactoredHead(Head):
         layer_norm: bool,
         coupled: bool,
         local: bool,
+        local_norm: bool,
     ):
         super().__init__()
         self.encoder, self.choices, self.coupled = encoder, choices, coupled
@@ -71,7 +73,7 @@ class FactoredHead(Head):
         self.positions, self.chosen = uniform(1, n, 1, width), uniform(1, n, k, width)
         self.readout = uniform(math.inf, n, k, width)
         has_parts = local and encoder.weightless and not encoder.lookup and 1 < n <= encoder.features_dim
-        self.local = Local(encoder.features_dim, n, k, width, activation_fn) if has_parts else None
+        self.local = Local(encoder.features_dim, n, k, width, activation_fn, local_norm) if has_parts else None
         self.floor = math.log(STRAYING / (k * math.sqrt(n)))
         real = np.arange(k) < np.array(choices.sizes)[:, None]
         self.register_buffer("columns", th.tensor((choices.offsets[:, None] + np.arange(k)) * real), persistent=False)

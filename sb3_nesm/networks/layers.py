@@ -5,16 +5,10 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch as th
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_nesm.common.kernels import copy_all
-from sb3_nesm.common.moments import merge_moments, moments
-
-# No input seen so far is normalised to more than this, however rare it is.
-MAX_NORMALIZED = 20.0
 # From this width, products are several times quicker in bfloat16 on a processor that has instructions for it.
 HALF_PRECISION_WIDTH = 256
 NORM_EPSILON = 1e-5
@@ -205,32 +199,3 @@ class ResidualCritics(nn.Module):
             if weight.requires_grad:
                 factor = math.sqrt(weight.shape[2] / 3) / th.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
                 weight.mul_(factor), bias.mul_(factor)
-
-
-class Normalizer(nn.Module):
-    """Running standardisation of each feature, whatever its units. A constant feature becomes zero."""
-
-    moments: th.Tensor
-    gain: th.Tensor
-    offset: th.Tensor
-
-    def __init__(self, shape: tuple[int, ...]):
-        super().__init__()
-        self.register_buffer("moments", th.zeros(3, *shape))  # mean, variance, largest deviation
-        self.register_buffer("gain", th.ones(shape))
-        self.register_buffer("offset", th.zeros(shape))
-
-    def update(self, x: th.Tensor, weight: float) -> None:
-        """Move the statistics towards those of a batch."""
-        mean, variance, reach = self.moments.numpy(force=True)
-        # numpy reduces fastest along the last axis.
-        samples = np.ascontiguousarray(x.numpy(force=True).transpose(*range(1, x.ndim), 0), dtype=np.float32)
-        mean, variance = merge_moments(mean, variance, *moments(samples), weight)
-        reach = np.maximum((1 - weight) * reach, np.abs(samples - mean[..., None]).max(-1))
-        spread, size = np.maximum(np.sqrt(variance), reach / MAX_NORMALIZED), np.abs(mean)
-        gain = 1 / np.where(spread <= 1e-6 * size + 1e-30, np.maximum(size, 1), spread)
-        new = [th.from_numpy(np.array(value)) for value in ([mean, variance, reach], gain, -mean * gain)]
-        copy_all([self.moments, self.gain, self.offset], new)
-
-    def forward(self, x: th.Tensor) -> th.Tensor:
-        return th.addcmul(self.offset, x.float(), self.gain)

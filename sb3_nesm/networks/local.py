@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_nesm.networks.layers import uniform
 
-WIDTH = 32
+WIDTH, NORM_EPSILON = 32, 1e-3
 # Every dimension sees the features that are left over, but no more than this, lest the cost grow as their square.
 MOST_LEFT_OVER = 16
 
@@ -36,12 +36,16 @@ class Local(nn.Module):
     :param n_choices: The most choices in one
     :param context_width: The width of the head's context
     :param activation_fn: The activation
+    :param norm: Whether to normalise the layer. Unbounded, the values of rare states can feed on each other.
     """
 
     index: th.Tensor
 
-    def __init__(self, n_features: int, n: int, n_choices: int, context_width: int, activation_fn: type[nn.Module]):
+    def __init__(
+        self, n_features: int, n: int, n_choices: int, context_width: int, activation_fn: type[nn.Module], norm: bool
+    ):
         super().__init__()
+        self.norm = norm
         self.register_buffer("index", th.tensor(own_numbers(n_features, n)), persistent=False)
         self.activation, n_in = activation_fn(), self.index.shape[1]
         self.weight, self.bias = uniform(n_in, WIDTH, n_in), uniform(n_in, WIDTH, 1)
@@ -59,6 +63,8 @@ class Local(nn.Module):
         """Its share of V, and of the scores in shape (dimensions, batch, choices)."""
         # The batch is the last axis, since the others are too short to vectorise.
         parts = features.T.index_select(0, self.index.flatten()).unflatten(0, self.index.shape)
-        hidden = self.activation(self.weight.expand(len(parts), -1, -1).bmm(parts) + (self.bias + self.own_bias))
-        outputs = (self.output + self.own_output).bmm(hidden)
+        hidden = self.weight.expand(len(parts), -1, -1).bmm(parts) + (self.bias + self.own_bias)
+        if self.norm:
+            hidden = hidden * (hidden.square().mean(1, keepdim=True) + NORM_EPSILON).rsqrt()
+        outputs = (self.output + self.own_output).bmm(self.activation(hidden))
         return outputs[:, 0].sum(0), outputs[:, 1:].mT

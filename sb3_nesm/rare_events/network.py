@@ -3,7 +3,8 @@
 import torch as th
 from torch import nn
 
-from sb3_nesm.networks.layers import MLP, Normalizer
+from sb3_nesm.networks.layers import MLP
+from sb3_nesm.networks.normalizers import Normalizer
 
 WIDTH = 64
 FLAG_GAIN = 2.0

@@ -20,7 +20,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from tasks import Matching, dict_matching, vector_matching
+from tasks import Matching, Neighbours, dict_matching, vector_matching
 
 from sb3_nesm import EVAL, PPICallback, envs
 from sb3_nesm.common.saving import MODEL_FORMAT
@@ -179,7 +179,7 @@ def test_every_format_still_opens(name, env, version, tmp_path):
     """These files are never regenerated: a new format adds files, and a migration."""
     path = DATA / f"format{version}_{name}.zip"
     EVAL.load(path, device="cpu").save(tmp_path / "again")
-    expected = json.loads((DATA / f"format{version}_outputs.json").read_text())[name]
+    expected = json.loads((DATA / "outputs.json").read_text())[str(version)][name]
     first, model = (EVAL.load(each, gym.make(env), device="cpu") for each in (path, tmp_path / "again"))
     assert json.loads(zipfile.ZipFile(tmp_path / "again.zip").read("data"))["format_version"] == MODEL_FORMAT
     for each in first, model:
@@ -250,7 +250,8 @@ def test_every_formats_policy_and_head_still_open(version):
     obs = {"level": np.float32([[0], [1000]]), "flag": np.array([0, 1])}
     assert outputs(model, obs) == pytest.approx(expected["joint"], rel=1e-4, abs=1e-4)
     assert model.policy.lists_actions == (version < 3)
-    assert model.policy.architecture.get("local") == {3: False, 4: True}.get(version)
+    assert model.policy.architecture.get("local") == {3: False, 4: True, 5: True}.get(version)
+    assert model.policy.architecture.get("local_norm", False) == (version >= 5)
     del model.replay_buffer
     model.load_replay_buffer(read("joint.pkl"))
     assert model.replay_buffer.size() == 192 and env.solved_by(model.learn(4000))
@@ -261,6 +262,24 @@ def test_a_factored_policy_of_format_3_opens_alone_and_as_a_pickle():
     expected = EVAL.load(committed(3)[0]("joint.zip"), device="cpu").policy
     for policy in type(expected).load(read("format3_factored.pth"), "cpu"), pickle.load(read("format3_factored.pkl")):
         th.testing.assert_close(policy.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_model_of_a_grid_keeps_its_inputs(version):
+    read, expected = committed(5)
+    model, grids = EVAL.load(read(f"format{version}_grid.zip"), Neighbours(), device="cpu"), Neighbours().draw(5)[0]
+    assert outputs(model, grids) == pytest.approx(expected[f"format{version}_grid"], rel=1e-4, abs=1e-4)
+    for file in (f"format{version}_grid.pth", f"format{version}_grid.pkl"):
+        policy = pickle.load(read(file)) if file.endswith("pkl") else type(model.policy).load(read(file), "cpu")
+        th.testing.assert_close(policy.state_dict(), model.policy.state_dict())
+    assert model.policy.architecture["grid_counts"] == (version == 5) and model.learn(320).num_timesteps == 320
+
+
+def test_an_earlier_box_models_weights_fit_a_new_model():
+    old = EVAL.load(DATA / "format4_box.zip", device="cpu")
+    new = EVAL("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8, 8]}, device="cpu")
+    new.set_parameters(str(DATA / "format4_box.zip"))
+    assert np.array_equal(outputs(new, observations(old)), outputs(old, observations(old)))
 
 
 def test_resuming_with_another_number_of_environments(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from tasks import Matching, Tamper
 
 from sb3_nesm import EVAL, envs, evaluate_rate, exact
-from sb3_nesm.eval import endings, schedules
-from sb3_nesm.eval.state import State
+from sb3_nesm.eval import endings, rate, schedules
+from sb3_nesm.eval.state import Rate, State
 
 
 @pytest.fixture
@@ -114,11 +114,38 @@ def test_an_ending_has_no_delay_while_all_episodes_are_of_one_length(lengths, de
 
 def test_a_trial_counts_only_whole():
     model = EVAL("MlpPolicy", envs.wait_or_finish())
-    book, rate = model._rollout.ledger, model.policy.state.rate
+    book, trials = model._rollout.ledger, model.policy.state.rate
     book.on_trial[0] = [0.0] * 3
     for _ in range(99):
         book.note([0.0], None, {})
         book.review()
-    assert rate.trial_time == 0
+    assert trials.trial_time == 0
     book.note([50.0], None, {0: False})
-    assert rate.trial_reward / rate.trial_time == pytest.approx(0.5)
+    assert trials.trial_reward / trials.trial_time == pytest.approx(0.5)
+
+
+def test_theta_averages_over_luck_and_follows_a_change():
+    trials, noise = Rate(), np.random.default_rng(0).normal(0, 0.3, 420)
+    for i, luck in enumerate(noise):
+        rate.note_trial(trials, 1, luck + 5 * (i >= 400), 1, i)
+        if i in (399, 419):
+            assert trials.trial_reward / trials.trial_time == pytest.approx(5 * (i > 400), abs=0.5 if i > 400 else 0.1)
+
+
+def test_the_luck_of_a_start_state_is_its_value_less_that_of_the_others():
+    task = Matching()
+    paid = gym.wrappers.TransformReward(task, lambda _: float(model._last_obs[0]))
+    model = EVAL("MlpPolicy", paid, seed=0)
+    model.learn(1500)._starts["obs"] = np.array([2, 0, 0, 0, 2])
+    assert [rate.start_luck(model, back, 4) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
+
+
+@pytest.mark.parametrize(("promise", "grows"), [(4, True), (12, False)])
+def test_the_delay_grows_only_while_the_networks_promise_is_believable(promise, grows):
+    state = State()
+    for total, length in [(2.0, 100), (4.0, 200)] * 10:
+        endings.note_episode(state.episodes, total, length, 1000)
+    state.episodes.delay = 300.0
+    state.rate.theta = promise / (state.episodes.mean_length + 300)
+    endings.steer_delay(state, 0.1)
+    assert state.episodes.delay == pytest.approx(300 * math.exp(0.15 if grows else -0.15))

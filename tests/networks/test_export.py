@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from tasks import Matching, dict_matching, image_matching
+from tasks import Matching, Neighbours, dict_matching, image_matching
 
 from sb3_nesm import EVAL, export_onnx
 
@@ -58,6 +58,11 @@ def test_images_keep_the_environments_layout_after_a_load(tmp_path):
     EVAL("CnnPolicy", env, buffer_size=400, batch_size=32, seed=0).learn(320).save(tmp_path / "model")
     images = np.stack([env.show(cue) for cue in range(3)])
     assert run(EVAL.load(tmp_path / "model"), tmp_path, {"observation": images}).tolist() == [0, 1, 2]
+
+
+def test_a_grids_counts_are_part_of_the_graph(tmp_path):
+    model, (grids, _) = EVAL("MlpPolicy", Neighbours(), seed=0).learn(320), Neighbours().draw(50)
+    assert np.array_equal(run(model, tmp_path, {"observation": grids}), model.predict(grids, deterministic=True)[0])
 
 
 def test_a_lost_vec_normalize_is_not_left_out(tmp_path):

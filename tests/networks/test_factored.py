@@ -107,6 +107,12 @@ def test_what_one_dimension_learns_serves_the_others():
     assert env.reward(bits, model.predict(bits, deterministic=True)[0]).mean() > 0.97 * 24
 
 
+def test_the_local_network_stays_bounded_on_rare_states():
+    local = EVAL("MlpPolicy", Switches(12), seed=0).learn(320).policy.online.local
+    near, far = (local.forward(th.full((1, 12), size))[0].item() for size in (1e3, 1e6))
+    assert near != 0 and far == pytest.approx(near, rel=0.05)
+
+
 def test_theta_is_what_trials_earn_where_exploring_hardly_ever_takes_the_best_action(monkeypatch):
     monkeypatch.setattr(ledger, "LONGEST_STINT", 100)
     env = Switches(12)
