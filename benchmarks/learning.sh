@@ -19,7 +19,7 @@ classic() {
     solve classic --seeds 5 --algos eval:default eval --envs CartPole-v1 Acrobot-v1 --steps 15000 --eval-freq 500
     solve classic --seeds 5 --algos eval:default eval --envs MountainCar-v0 --steps 25000 --eval-freq 1000
     solve classic --first-seed 105 --seeds 5 --algos eval:default --envs LunarLander-v3 --steps 100000 --eval-freq 4000
-    solve pendulum --seeds 5 --algos eval:default --envs Pendulum-v1 --steps 8000 --eval-freq 250
+    solve continuous --seeds 5 --algos eval:default --envs Pendulum-v1 --steps 8000 --eval-freq 250
     solve continuous --seeds 3 --algos eval:default --envs MountainCarContinuous-v0 --steps 15000 --eval-freq 1000
 }
 

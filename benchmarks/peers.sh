@@ -12,8 +12,8 @@ classic() {
 }
 
 pendulum() {
-    compare pendulum --seeds 5 --until-solved --algos sac crossq --envs Pendulum-v1 --eval-freq 250
-    compare pendulum --seeds 5 --until-solved --algos ppo --envs Pendulum-v1 --eval-freq 2000
+    compare continuous --seeds 5 --until-solved --algos sac crossq --envs Pendulum-v1 --eval-freq 250
+    compare continuous --seeds 5 --until-solved --algos ppo --envs Pendulum-v1 --eval-freq 2000
 }
 
 mujoco() {
