@@ -101,8 +101,7 @@ class Ledger:
         if self._owed > length * (len(self.on_trial) + 1):  # a trial is paid for in advance
             # Where episodes are very short, trials are too many to need this, or to afford it.
             lucky = i in restarted and LEAST_LUCKY_LENGTH <= state.episodes.mean_length <= LONGEST_STINT
-            since_last_trial = round(1 / TRIAL_SHARE)
-            luck = rate.start_luck(self.model, len(restarted) - restarted.index(i), since_last_trial) if lucky else 0.0
+            luck = rate.start_luck(self.model, len(restarted) - restarted.index(i)) if lucky else 0.0
             self.on_trial[i], self._tried[i] = [0.0, -luck, 0.0], True
 
     @property

@@ -11,7 +11,7 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 from sb3_nesm.buffers import Annotations, WindowBuffer
 from sb3_nesm.common.checks import check_durations, check_finite
 from sb3_nesm.common.spaces import batch_length, leaves, map_obs, take, to_tensor
-from sb3_nesm.eval.replay import MAX_START_STATES, Starts, add_starts
+from sb3_nesm.eval.replay import KEPT_STARTS, Starts, add_starts
 from sb3_nesm.policies import EVALPolicy
 
 WHERE = "in the log"
@@ -158,8 +158,6 @@ class Log:
             infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts[i]]
             buffer.add(take(self.obs, i), take(self.next_obs, i), self.actions[i], self.rewards[i], self.done[i], infos)
         if self.starts is not None:
-            add_starts(starts, self.starts, None, np.arange(batch_length(self.starts))[-MAX_START_STATES:])
+            add_starts(starts, self.starts, None, np.arange(batch_length(self.starts))[-KEPT_STARTS:])
         elif self.done.any():
-            add_starts(
-                starts, self.obs, self.masks, np.flatnonzero(np.append(True, self.done[:-1]))[-MAX_START_STATES:]
-            )
+            add_starts(starts, self.obs, self.masks, np.flatnonzero(np.append(True, self.done[:-1]))[-KEPT_STARTS:])

@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_nesm.buffers import Windows
 from sb3_nesm.eval.equations import on_policy_weights, rate_correction, residual
-from sb3_nesm.eval.replay import Replay, read_states
+from sb3_nesm.eval.replay import Replay, latest_starts, read_states
 from sb3_nesm.eval.schedules import ROUND_STEPS, recent_weight
 from sb3_nesm.eval.state import Rate
 from sb3_nesm.eval.targets import following
@@ -15,10 +15,10 @@ from sb3_nesm.eval.targets import following
 if TYPE_CHECKING:
     from sb3_nesm.eval.algorithm import EVAL
 
-#: The rate that users see is measured once in so many gradient steps, and averaged over this share of all of them.
-MEASURE_EVERY, MEASURE_SPAN = 256, 0.2
-#: Trials are averaged over this share of all of them.
-TRIAL_SPAN = 0.15
+#: The rate that users see is measured once in so many gradient steps.
+MEASURE_EVERY = 256
+#: Measurements, or trials, are averaged over this share of all of them.
+SPAN = 0.15
 #: The weight of the latest miss, in judging whether the rate has moved.
 MISS_WEIGHT = 0.15
 
@@ -99,11 +99,13 @@ def measure(model: "EVAL", replay: Replay) -> None:
         trace = seen.likeliest.astype(np.float32) if automatic else np.maximum(trace, np.exp(seen.log_pi))
     # Of many dimensions, hardly a step has all as the policy would.
     weights = on_policy_weights(trace, following(trace) * windows.continues) + 1e-3
+    if windows.continues.any():  # the state that a time limit restarts in is no part of the long run
+        weights[1:] *= (windows.continues | windows.terminated)[:-1]
     theta, duration = state.rate.theta / scale, steps.duration
     delta = residual(steps.reward, duration, theta, steps.v_next, seen.q) + automatic * np.nan_to_num(seen.cost)
     estimate = scale * (theta + rate_correction((weights * delta).ravel(), (weights * duration).ravel(), 0).item())
     # Rates are averaged by the time that they cover, since a few endings may hold much of it.
-    rate, weight = state.rate, recent_weight(MEASURE_EVERY, state.clock.updates, MEASURE_SPAN)
+    rate, weight = state.rate, recent_weight(MEASURE_EVERY, state.clock.updates, SPAN)
     if time := float((weights * duration).mean()):
         weight = _alert(rate, weight, time * (estimate - rate.measured)) if rate.measured_time else weight
         rate.measured_time += weight * (time - rate.measured_time) if rate.measured_time else time
@@ -112,7 +114,7 @@ def measure(model: "EVAL", replay: Replay) -> None:
 
 def note_trial(rate: Rate, steps: float, reward: float, time: float, so_far: float) -> None:
     """Take in the totals of a trial, after about so many steps of trials."""
-    weight = recent_weight(steps, so_far, TRIAL_SPAN)
+    weight = recent_weight(steps, so_far, SPAN)
     if rate.trial_time:
         weight = _alert(rate, weight, reward - time * rate.trial_reward / rate.trial_time)
     rate.trial_reward += weight * (reward / steps - rate.trial_reward)
@@ -127,7 +129,7 @@ def _alert(rate: Rate, weight: float, miss: float) -> float:
 
 
 @th.no_grad()
-def start_luck(model: "EVAL", back: int, among: int) -> float:
+def start_luck(model: "EVAL", back: int) -> float:
     """
     How much more reward the network expects from a start state than from the latest ones on average.
 
@@ -135,11 +137,11 @@ def start_luck(model: "EVAL", back: int, among: int) -> float:
 
     :param model: The model
     :param back: Which start state, where 1 is the newest
-    :param among: How many to compare it with
     """
-    policy, head, starts = model.policy, model.policy.averaged, model._starts
+    policy, head = model.policy, model.policy.averaged
+    # The older half may come from an earlier stage of a curriculum.
+    starts = latest_starts(model._starts, max(back, int(policy.state.episodes.endings) // 2))
     obs, base = read_states(policy, model._vec_normalize_env, starts["obs"], starts["masks"])
     actions = head.act(obs, base, policy.state.temperature.sharpness, True)
     values = head.evaluate(obs, head.evaluation_inputs(actions, base, True), None, policy.temperatures).value
-    values = values[-max(among, back) :]
     return policy.state.scale.value * float(values[-back] - values.mean()) if back <= len(values) else 0.0

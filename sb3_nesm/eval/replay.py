@@ -7,14 +7,17 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_nesm.buffers import Windows
-from sb3_nesm.common.spaces import Obs, batch_length, concatenate, map_obs, take, to_tensor
+from sb3_nesm.common.spaces import Obs, batch_length, concatenate, leaves, map_obs, take, to_tensor
 from sb3_nesm.networks.head import Head
 from sb3_nesm.policies import EVALPolicy
 
-MAX_START_STATES = 32
+#: An ending is valued by the mean V of so many start states.
+VALUED_STARTS = 32
+#: More are kept, to judge a trial's luck: up to this many, while they hold no more numbers than the second.
+KEPT_STARTS, KEPT_NUMBERS = 1024, 2**15
 STATISTICS_SAMPLE = 256
 
-#: The latest observations that began an episode, under "obs", and their "masks". An ending is valued by their mean V.
+#: The latest observations that began an episode, under "obs", and their "masks".
 Starts = dict[str, Any]
 
 
@@ -24,8 +27,13 @@ def add_starts(starts: Starts, obs: Obs, masks: np.ndarray | None, indices: Any)
     if starts["obs"] is not None and (masks is None) == (starts["masks"] is None):
         obs = concatenate(starts["obs"], obs)
         masks = None if masks is None else concatenate(starts["masks"], masks)
-    starts["obs"] = take(obs, slice(-MAX_START_STATES, None))
-    starts["masks"] = None if masks is None else masks[-MAX_START_STATES:]
+    room = KEPT_NUMBERS * batch_length(obs) // sum(part.size for part in leaves(obs))
+    starts |= latest_starts({"obs": obs, "masks": masks}, max(VALUED_STARTS, min(KEPT_STARTS, room)))
+
+
+def latest_starts(starts: Starts, n: int) -> Starts:
+    """The newest ``n`` of them."""
+    return {name: None if rows is None else take(rows, slice(-n, None)) for name, rows in starts.items()}
 
 
 def map_states(function: Any, *parts: Any) -> Any:
@@ -89,6 +97,7 @@ class Replay:
         if starts is not None:
             if starts["obs"] is None:
                 raise ValueError("The buffer holds terminations, but no start state is known: call learn() first.")
+            starts = latest_starts(starts, VALUED_STARTS)
             obs = concatenate(obs, starts["obs"])
             if masks is not None:
                 unmasked = np.ones((batch_length(starts["obs"]), masks.shape[1]), dtype=bool)

@@ -8,7 +8,7 @@ import pytest
 from tasks import Matching, Tamper
 
 from sb3_nesm import EVAL, envs, evaluate_rate, exact
-from sb3_nesm.eval import endings, rate, schedules
+from sb3_nesm.eval import endings, rate, replay, schedules
 from sb3_nesm.eval.state import Rate, State
 
 
@@ -136,8 +136,16 @@ def test_the_luck_of_a_start_state_is_its_value_less_that_of_the_others():
     task = Matching()
     paid = gym.wrappers.TransformReward(task, lambda _: float(model._last_obs[0]))
     model = EVAL("MlpPolicy", paid, seed=0)
-    model.learn(1500)._starts["obs"] = np.array([2, 0, 0, 0, 2])
-    assert [rate.start_luck(model, back, 4) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
+    model.learn(1500)._starts["obs"], model.policy.state.episodes.endings = np.array([2, 0, 0, 0, 2]), 8
+    assert [rate.start_luck(model, back) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
+
+
+@pytest.mark.parametrize(("numbers", "kept"), [(1, 1024), (128, 256), (4096, 32)])
+def test_the_newest_start_states_are_kept_as_far_as_they_are_small(numbers, kept):
+    starts, rows = {"obs": None, "masks": None}, np.arange(1100, dtype=np.int16)[:, None]
+    for indices in np.split(np.arange(1100), 11):
+        replay.add_starts(starts, rows.repeat(numbers, 1), rows % 2 == 0, indices)
+    assert (starts["obs"] == rows[-kept:]).all() and (starts["masks"] == (rows[-kept:] % 2 == 0)).all()
 
 
 @pytest.mark.parametrize(("promise", "grows"), [(4, True), (12, False)])

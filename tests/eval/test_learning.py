@@ -64,7 +64,7 @@ def test_heaven_is_chosen_over_many_short_calls_where_dqn_chooses_hell():
         model.learn(288)
     dqn = DQN("MlpPolicy", "HeavenAndHell-v0", learning_rate=3e-3, target_update_interval=100, seed=0).learn(6000)
     assert (model.predict(0, deterministic=True)[0], dqn.predict(0, deterministic=True)[0]) == (1, 0)
-    assert model.theta == pytest.approx(1, abs=0.15)
+    assert model.theta == pytest.approx(1, abs=0.03)
 
 
 def test_access_control():
