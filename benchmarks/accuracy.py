@@ -110,9 +110,10 @@ def main() -> None:
     """Run what the output file lacks."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data" / "accuracy.jsonl")
+    parser.add_argument("--out", type=Path, default=Path("results/accuracy.jsonl"))
     args = parser.parse_args()
     th.set_num_threads(1)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.touch()
     done = {(row["check"], row["seed"]) for row in map(json.loads, args.out.read_text().splitlines())}
     for name in args.only:

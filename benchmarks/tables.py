@@ -22,7 +22,6 @@ fields are those keys and the figures of its source. It is blank if its source h
   ``optimum``; ``solved`` (a count), and the medians ``steps`` and ``seconds`` (CPU) to solve, or ``solve`` for both;
   ``scores``, ``median`` and ``range``, at the step ``at`` or else at the end. ``pooled: true`` joins runs that
   were made with different code, which ``--prune`` would not keep. ``seed`` picks one run.
-- ``check``, a name in accuracy.jsonl: ``seeds``, the range ``shortfall`` and the largest ``theta_gap``, in percent.
 - ``speed``, a name in speed.json: each contender, and each ratio such as ``SB3/EVAL``.
 """
 
@@ -107,22 +106,6 @@ def score_at(run: Run, step: int | None) -> float:
     raise ValueError(f"seed {run.settings.seed} was not evaluated at step {step}")
 
 
-def accuracy_figures(check: str, data: Path) -> Keys | None:
-    """The figures of one of accuracy.py's checks."""
-    rows = [
-        row for row in map(json.loads, (data / "accuracy.jsonl").read_bytes().splitlines()) if row["check"] == check
-    ]
-    if not rows:
-        return None
-    shortfalls = [100 * max(0.0, row["optimum"] - row["earns"]) / abs(row["optimum"]) for row in rows]
-    gaps = [100 * abs(row["theta"] / row["earns"] - 1) for row in rows if "theta" in row]
-    return {
-        "seeds": len(rows),
-        "shortfall": Range((min(shortfalls), max(shortfalls))),
-        "theta_gap": max(gaps, default=None),
-    }
-
-
 def speed_figures(name: str, data: Path) -> Keys | None:
     """The figures of one of speed.py's measurements. A contender that took no part in it is null."""
     table = json.loads((data / "speed.json").read_bytes())
@@ -144,8 +127,6 @@ def render(spec: Keys, data: Path = DATA) -> str:
                 figures: Keys | None = {}
             elif "speed" in keys:
                 figures = speed_figures(keys["speed"], data)
-            elif "check" in keys:
-                figures = accuracy_figures(keys["check"], data)
             else:
                 figures = study_figures(keys, runs_of(keys["study"]))
             if figures is None or any((figures | keys)[field] is None for field in fields):
