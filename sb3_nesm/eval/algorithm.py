@@ -29,7 +29,7 @@ from sb3_nesm.common.files import atomic_write
 from sb3_nesm.common.kernels import require_compiler
 from sb3_nesm.common.saving import adopt_buffer, check_model_file
 from sb3_nesm.common.spaces import Obs, check_observation_space
-from sb3_nesm.eval import assembly, rate, rounds, schedules
+from sb3_nesm.eval import assembly, endings, rate, rounds, schedules
 from sb3_nesm.eval.arguments import translate
 from sb3_nesm.eval.endings import USUAL_DELAY
 from sb3_nesm.eval.equations import loss_for, rate_correction, residual, target
@@ -258,6 +258,8 @@ class EVAL(OffPolicyAlgorithm):
                 shift = CENTRING * self.normalize_values * float(lagged.output.sum()) / replay.size
 
                 delta = residual(steps.reward, steps.duration, theta, steps.v_next, lagged.q)
+                if self.seeks_return:
+                    delta = endings.soften_surprises(state, delta, replay.windows.terminated)
                 correction = rate_correction(delta.ravel(), steps.duration.ravel(), tilt).item()
                 delta -= rate.move_theta(self, correction, shift, replay.n_batches) * steps.duration
                 updates.begin(replay, target(lagged.output, delta, steps.carry) - shift, loss_for(self.loss, self.risk))

@@ -64,14 +64,15 @@ def steer_delay(state: State, maturing: float) -> None:
     deluded = e.mean_return < 0 < state.rate.theta
     conflict = math.copysign(1, e.mean_return) * e.covariance / spreads if varied and not deluded else 0.0
     promised = state.rate.theta * (state.scale.duration or 1.0) * (e.mean_length + e.delay)
-    believable = max(2 * e.mean_return, 0) + math.sqrt(e.return_variance)
-    if varied and promised > believable and e.delay >= USUAL_DELAY:
+    # Where rewards are rare, exploring episodes earn far less than the policy can.
+    believable = 2 * max(e.mean_return, state.scale.highest, 0) + math.sqrt(e.return_variance)
+    if conflict < STRONG_CORRELATION:
+        delay = max(e.delay * math.exp(-SHRINKAGE * maturing), min(e.delay, USUAL_DELAY, e.mean_length / 2))
+    elif varied and promised > believable and e.delay >= USUAL_DELAY:
         # θ is taking up the network's errors. Under a long delay it could not, and they would pile up in the values.
         delay = max(e.delay * math.exp(-GROWTH * maturing), USUAL_DELAY)
     elif conflict > 0:
         delay = min(e.delay * math.exp(GROWTH * maturing * min(1.0, 4 * conflict)), LONGEST_DELAY)
-    elif conflict < STRONG_CORRELATION:
-        delay = max(e.delay * math.exp(-SHRINKAGE * maturing), min(e.delay, USUAL_DELAY, e.mean_length / 2))
     else:
         delay = max(e.delay, min(e.delay * math.exp(GROWTH * maturing), USUAL_DELAY))
     # The price of an ending, the delay times θ, is what has been learned.
@@ -103,6 +104,19 @@ def ending(state: State, reset_delay: float | None, reset_reward: float, youth: 
     if reset_delay is None and earned < 0 and 10 * np.count_nonzero(rewards > 0) >= rewards.size:
         earned = 0.0
     return Ending(-youth * delay * earned, (1 - youth) * delay, hazard)
+
+
+def soften_surprises(state: State, delta: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """
+    Keep an ending's residual within the range of the rewards, while all episodes are of one length.
+
+    An ending that the observation foretells has no larger residual at the fixed point. One that it does not is a time
+    limit, which no action can change, and the whole jump to V(start) would be noise.
+    """
+    if not state.episodes.of_one_length:
+        return delta
+    most = (max(state.scale.highest, 0) - min(state.scale.lowest, 0)) / state.scale.value
+    return np.where(terminated, delta.clip(-most, most), delta)
 
 
 def anchor(state: State, end: Ending, v_start: float, wanted: bool) -> Ending:

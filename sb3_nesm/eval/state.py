@@ -104,9 +104,14 @@ class Episodes:
         return self.terminations >= 1 and self.endings >= 2
 
     @property
+    def of_one_length(self) -> bool:
+        """Whether all the exploring episodes so far have been equally long."""
+        return bool(self.mean_length) and not self.length_variance
+
+    @property
     def charged_delay(self) -> float:
         """The automatic delay, or none while all episodes are of one length: it would add only noise to their rank."""
-        return 0.0 if self.mean_length and not self.length_variance else self.delay
+        return 0.0 if self.of_one_length else self.delay
 
 
 @dataclass

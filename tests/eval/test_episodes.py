@@ -58,6 +58,22 @@ def test_the_delay_waits_while_the_model_hopes_and_the_episodes_lose():
     assert state.episodes.delay == 100
 
 
+@pytest.mark.parametrize(
+    ("episodes", "promise", "factor"),
+    [
+        ([(0.9, 8), (0.5, 12)], 8, 0.05),  # a maze that pays for speed needs a short delay, however hopeful the network
+        ([(0, 30)] * 9 + [(1, 100)], 1, math.exp(endings.GROWTH)),  # a rare prize can be won every time
+    ],
+)
+def test_a_high_promise_does_not_pin_the_delay_where_rewards_are_sparse(episodes, promise, factor):
+    state = State()
+    for total, length in episodes * 500:
+        endings.note_episode(state.episodes, total, length, 1000)
+    state.rate.theta, state.scale.highest = promise / (state.episodes.mean_length + 100), 1.0
+    endings.steer_delay(state, 1.0)
+    assert state.episodes.delay == pytest.approx(100 * factor, rel=0.01)
+
+
 def test_youth_falls_to_exactly_zero():
     assert schedules.youth(0) == 1 > schedules.youth(1.99) > 0 == schedules.youth(2) == schedules.youth(20)
 
@@ -110,6 +126,28 @@ def test_an_ending_has_no_delay_while_all_episodes_are_of_one_length(lengths, de
     for length in lengths:
         endings.note_episode(state.episodes, -1000.0, length, 100)
     assert endings.ending(state, None, 0.0, 0.0, np.zeros(1)).time == delay
+
+
+@pytest.mark.parametrize(("lengths", "softened"), [([200] * 3, [-8, 3, -50]), ([200, 199], [-50, 3, -50])])
+def test_only_a_surprising_end_of_equal_episodes_is_softened(lengths, softened):
+    state = State()
+    state.scale.lowest, state.scale.highest, state.scale.value = -16.0, -1.0, 2.0
+    for length in lengths:
+        endings.note_episode(state.episodes, -1000.0, length, 100)
+    assert endings.soften_surprises(state, np.array([-50, 3, -50]), np.array([1, 1, 0], bool)).tolist() == softened
+
+
+def test_a_horizon_that_is_observed_is_planned_for():
+    """Investing costs 1 and then pays 0.3 a step, so it is right only while four steps are left to pay."""
+    horizon, P = 20, {}
+    for t, rich in np.ndindex(horizon, 2):
+        after = [2 * ((t + 1) % horizon) + max(rich, invests) for invests in (0, 1)]
+        P[2 * t + rich] = {a: [(1.0, after[a], 5 + 0.3 * rich - a, t + 1 == horizon)] for a in (0, 1)}
+    env = envs.EpisodicMDP(P, np.eye(2 * horizon)[0], horizon + 1)
+    model = EVAL("MlpPolicy", env, seed=0).learn(4000)
+    assert model.policy.state.episodes.of_one_length
+    assert env.expected_episode(model.predict(np.arange(len(P)), deterministic=True)[0])[0] == pytest.approx(104.7)
+    assert model.log_u(np.array([0, 2 * horizon - 2])).argmax(1).tolist() == [1, 0]
 
 
 def test_a_trial_counts_only_whole():
