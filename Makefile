@@ -1,5 +1,5 @@
 # `make setup` builds .venv from the pinned versions. `make test` and `make lint` do that first where it is needed.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 
 .PHONY: setup test lint

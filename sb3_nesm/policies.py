@@ -175,7 +175,7 @@ class EVALPolicy(BasePolicy, Quick):
         """What a pass reads of the state."""
         return Temperatures(self.state.temperature.sharpness, self.state.ppi.sharpness, self.state.ppi.floor)
 
-    def train(self, mode: bool = True) -> "EVALPolicy":
+    def train(self, mode: bool = True) -> EVALPolicy:
         """Only the online network ever trains: batch norm and dropout stay off in its copies and in the prior."""
         if not mode:
             return super().train(False)
@@ -322,7 +322,7 @@ class EVALPolicy(BasePolicy, Quick):
         if saved["optimizer"]:
             self.optimizer.load_state_dict(saved["optimizer"])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "EVALPolicy":
+    def __deepcopy__(self, memo: dict[int, Any]) -> EVALPolicy:
         twin = memo[id(self)] = type(self).__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin

@@ -1,7 +1,5 @@
 """The checked array form of a finite MDP, shared by the exact solver and the bundled environments."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

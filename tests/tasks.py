@@ -134,6 +134,13 @@ class BatchNormed(BaseFeaturesExtractor):
         return self.net(obs)
 
 
+class Constant:
+    """A controller with SB3's ``predict``."""
+
+    def predict(self, obs, deterministic):
+        return 2, None
+
+
 class Bandit(gym.Env):
     """One state, in which each arm pays its own number."""
 

@@ -44,7 +44,7 @@ class Variant:
     overrides: dict[str, Any]
 
     @classmethod
-    def parse(cls, label: str) -> "Variant":
+    def parse(cls, label: str) -> Variant:
         """Read a variant. A value is a Python literal, and anything else stays text as it would in a YAML file.
 
         :param label: for example ``eval:default,n_steps=1,policy_kwargs=dict(net_arch=[32,32])``
@@ -169,7 +169,7 @@ def _env_hash(env_id: str) -> str:
 def _value_hash(value: Any) -> str | None:
     try:
         return joblib.hash(value)
-    except (PicklingError, TypeError, AttributeError):
+    except PicklingError, TypeError, AttributeError:
         # A lambda counts through its module. Anything else may show its address, and is then never reused.
         return None if inspect.isfunction(value) else repr(value)
 

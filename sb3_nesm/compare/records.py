@@ -135,7 +135,7 @@ class Run:
         return f"{json.dumps(content, default=repr)}\n".encode()
 
     @classmethod
-    def load(cls, path: Path) -> "Run":
+    def load(cls, path: Path) -> Run:
         """Read a file that holds one run, as in format 1.
 
         :param path: the file

@@ -121,7 +121,7 @@ def _read(spec: ModuleSpec | None) -> tuple[str, list[tuple[str, str]]]:
 def _parse(source: bytes, package: str) -> tuple[str, list[tuple[str, str]]]:
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         # A compiled extension, or a module whose runs will fail and say why.
         return _hash([source]), []
     for node in ast.walk(tree):

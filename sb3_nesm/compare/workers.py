@@ -18,9 +18,7 @@ from sb3_nesm.zoo.errors import InputError
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-def train_all(
-    runs: list[Settings], gym_packages: list[str], backend: str, jobs: int | None
-) -> Generator[Run, None, None]:
+def train_all(runs: list[Settings], gym_packages: list[str], backend: str, jobs: int | None) -> Generator[Run]:
     """Yield each run as it ends. One joblib thread waits on each run in progress.
 
     :param runs: what to train

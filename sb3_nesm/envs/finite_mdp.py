@@ -39,7 +39,7 @@ class FiniteMDP(EndlessEnv):
         if empty is not None:  # Learners mask their actions whenever this method exists.
             self.action_masks = self._action_masks
         self.start = self._mdp.start
-        self.observations = np.arange(self._mdp.n_states)
+        self.observations: Any = np.arange(self._mdp.n_states)
         self.observation_space = spaces.Discrete(self._mdp.n_states)
         self.action_space = spaces.Discrete(self._mdp.n_actions)
         self.state = 0

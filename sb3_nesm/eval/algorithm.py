@@ -5,7 +5,7 @@ import io
 import pathlib
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
@@ -44,8 +44,6 @@ from sb3_nesm.monitor import EndlessMonitor
 from sb3_nesm.networks.factored import FactoredHead
 from sb3_nesm.networks.priors import Description
 from sb3_nesm.policies import CnnPolicy, EVALPolicy, MlpPolicy, MultiInputPolicy
-
-SelfEVAL = TypeVar("SelfEVAL", bound="EVAL")
 
 # Q is defined up to a constant. Each round takes this share of its mean away, which keeps log u bounded.
 CENTRING = 0.05
@@ -375,14 +373,14 @@ class EVAL(OffPolicyAlgorithm):
         self._rollout.follows = False
 
     def learn(
-        self: SelfEVAL,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = 4,
         tb_log_name: str = "EVAL",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfEVAL:
+    ) -> Self:
         """
         As in SB3, except that the warm-up counts stored transitions, so that short calls add up to a long one.
 
@@ -422,7 +420,7 @@ class EVAL(OffPolicyAlgorithm):
 
     @classmethod
     def load(
-        cls: type[SelfEVAL],
+        cls,
         path: str | pathlib.Path | io.BufferedIOBase,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
@@ -430,9 +428,9 @@ class EVAL(OffPolicyAlgorithm):
         print_system_info: bool = False,
         force_reset: bool = True,
         **kwargs: Any,
-    ) -> SelfEVAL:
+    ) -> Self:
         """As in SB3. Keyword arguments replace the saved ones, and are checked as the constructor's are."""
-        saved = check_model_file(path)
+        saved = check_model_file(path, {*(custom_objects or ()), *kwargs.keys() - {"prior"}})
         kwargs = translate(kwargs)
         if unknown := [name for name in kwargs if name not in _ARGUMENTS and name not in saved]:
             raise ValueError(f"EVAL has no argument {', '.join(unknown)}.")

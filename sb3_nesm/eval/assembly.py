@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 SMALL_NETWORK = 100_000
 
 
-def assemble(model: "EVAL") -> None:
+def assemble(model: EVAL) -> None:
     """Check a model's arguments and build its parts. SB3's own set-up cannot pass the prior on, or store odd spaces."""
     migrations.attributes(vars(model))
     model.format_version = MODEL_FORMAT
@@ -60,7 +60,7 @@ def is_small(policy: EVALPolicy) -> bool:
     return bool(policy.online.encoder.weightless and weights <= SMALL_NETWORK)
 
 
-def _make_buffer(model: "EVAL") -> ReplayBuffer:
+def _make_buffer(model: EVAL) -> ReplayBuffer:
     kind: Any = model.replay_buffer_class
     if kind in (None, ReplayBuffer, DictReplayBuffer):
         kind = DictWindowBuffer if isinstance(model.observation_space, spaces.Dict) else WindowBuffer
@@ -72,7 +72,7 @@ def _make_buffer(model: "EVAL") -> ReplayBuffer:
     return kind(model.buffer_size, *stored, **arguments, **model.replay_buffer_kwargs)
 
 
-def note_wrappers(model: "EVAL", learning: bool = False) -> None:
+def note_wrappers(model: EVAL, learning: bool = False) -> None:
     """Remember what lies between the environment and the policy, for a model that is later loaded without it."""
     how = normalization(model._vec_normalize_env)
     model.needs_vec_normalize = bool(how)
@@ -89,7 +89,7 @@ def note_wrappers(model: "EVAL", learning: bool = False) -> None:
         )
 
 
-def is_prior(model: "EVAL", prior: Any) -> bool:
+def is_prior(model: EVAL, prior: Any) -> bool:
     """Whether ``prior`` is known to be the model's, as when the zoo passes a YAML's vector again."""
     if model.prior is None or not isinstance(prior, list | tuple | np.ndarray):
         return model.prior is prior

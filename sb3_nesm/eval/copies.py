@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 MOST_SWAPS_DUE = 8
 
 
-def refresh(model: "EVAL") -> Head | None:
+def refresh(model: EVAL) -> Head | None:
     """Before a round: catch up the lagged network, do a swap if PPI asked for one, and return PPI's prior."""
     policy, ppi = model.policy, model.policy.state.ppi
     if weight := 1 - (1 - model.tau) ** _lagged_updates_due(model):
@@ -30,14 +30,14 @@ def refresh(model: "EVAL") -> Head | None:
     return policy.swapped if ppi.swaps else None
 
 
-def average(model: "EVAL", n: int) -> None:
+def average(model: EVAL, n: int) -> None:
     """After a round of ``n`` gradient steps: move the network that ``predict`` follows."""
     policy = model.policy
     weight = recent_weight(n, max(policy.state.clock.updates - n, 0), model.weight_averaging)
     follow(policy.averaged.tensors(), policy.online.tensors(), weight)
 
 
-def _lagged_updates_due(model: "EVAL") -> float:
+def _lagged_updates_due(model: EVAL) -> float:
     """How often ``tau`` would have been applied since the last call. DQN counts timesteps, and SAC gradient steps."""
     clock, interval = model.policy.state.clock, model.target_update_interval
     if interval == "auto" or isinstance(model.action_space, spaces.Box):

@@ -124,7 +124,7 @@ class Explorer(ABC):
     :param draw: Draws one environment's noise
     """
 
-    def __init__(self, model: "EVAL", draw: Callable[[], np.ndarray]):
+    def __init__(self, model: EVAL, draw: Callable[[], np.ndarray]):
         self.model, self.policy = model, model.policy
         # The online network's jitter explores well, but between choices it would overrule a user's prior for no reason.
         steady = self.policy.choices and self.policy.prior is not None
@@ -145,7 +145,7 @@ class Explorer(ABC):
 class JointExplorer(Explorer):
     """Takes argmax(logits + Gumbel noise), which samples the softmax while letting the noise persist."""
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         n_actions, rng = model.policy.online.n_actions, model._rng
         super().__init__(model, lambda: rng.gumbel(size=n_actions))
         self.counts = VisitCounts(n_actions) if VisitCounts.suits(model.observation_space) else None
@@ -172,7 +172,7 @@ class JointExplorer(Explorer):
 class FactoredExplorer(Explorer):
     """Samples one dimension's softmax after another."""
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         head, rng = model.policy.online, model._rng
         super().__init__(model, lambda: rng.gumbel(size=(head.n_dimensions, head.n_choices)).astype(np.float32))
 
@@ -187,7 +187,7 @@ class FactoredExplorer(Explorer):
 class BoxExplorer(Explorer):
     """Samples the actor's Gaussian."""
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         n_dimensions, rng = model.policy.online.n_dimensions, model._rng
         super().__init__(model, lambda: rng.standard_normal(n_dimensions))
 
@@ -202,7 +202,7 @@ class BoxExplorer(Explorer):
         return scaled, gaussian_log_density(noise, log_std)
 
 
-def make_explorer(model: "EVAL") -> Explorer:
+def make_explorer(model: EVAL) -> Explorer:
     """The explorer for a model's head."""
     policy = model.policy
     return (BoxExplorer if policy.squash_output else JointExplorer if policy.lists_actions else FactoredExplorer)(model)

@@ -21,7 +21,7 @@ LEAST_LUCKY_LENGTH = 8
 MOST_UNREVIEWED = 4096
 
 
-def note_stored(model: "EVAL", rewards: np.ndarray, durations: Any, ends: tuple[int, int]) -> None:
+def note_stored(model: EVAL, rewards: np.ndarray, durations: Any, ends: tuple[Any, Any]) -> None:
     """Fold steps into the model's running statistics, where ``ends`` counts their terminations and truncations."""
     state, n = model.policy.state, len(rewards)
     weight = recent_weight(n, state.clock.experience) if state.episodes.time else 1.0
@@ -36,7 +36,7 @@ def note_stored(model: "EVAL", rewards: np.ndarray, durations: Any, ends: tuple[
     )
 
 
-def note_buffer(model: "EVAL") -> None:
+def note_buffer(model: EVAL) -> None:
     """Let a model with no steps of its own behind it take in those of its replay buffer."""
     buffer: Any = model.replay_buffer
     if (n := buffer.size()) and not model.policy.state.episodes.time:
@@ -52,7 +52,7 @@ class Ledger:
     :param model: The model
     """
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         self.model = model
         #: Steps, reward, time, terminations and truncations since the last line of the log.
         self.unlogged = [0.0] * 5

@@ -23,7 +23,7 @@ SPAN = 0.15
 MISS_WEIGHT = 0.15
 
 
-def reported(model: "EVAL") -> float:
+def reported(model: EVAL) -> float:
     """The rate that users see, within the range that the rewards allow."""
     rate, episodes = model.policy.state.rate, model.policy.state.episodes
     if model.holds_trials and rate.trial_time:
@@ -35,7 +35,7 @@ def reported(model: "EVAL") -> float:
     return min(max(theta, rate.low), rate.high) if rate.low <= rate.high else theta
 
 
-def note_range(model: "EVAL", windows: Windows) -> None:
+def note_range(model: EVAL, windows: Windows) -> None:
     """Widen the range of the rates that single steps have paid, with any fixed delay."""
     rate, rewards, durations = model.policy.state.rate, windows.rewards, windows.durations
     if model.fixed_delay is not None and windows.terminated.any():
@@ -47,7 +47,7 @@ def note_range(model: "EVAL", windows: Windows) -> None:
     rate.low, rate.high = min(rate.low, float(rates.min())), max(rate.high, float(rates.max()))
 
 
-def move_theta(model: "EVAL", correction: float, shift: float, n: int) -> float:
+def move_theta(model: EVAL, correction: float, shift: float, n: int) -> float:
     """
     Move the θ of the targets by its share of a correction, and return the change. Both are in units of the scale.
 
@@ -75,7 +75,7 @@ def move_theta(model: "EVAL", correction: float, shift: float, n: int) -> float:
     return (rate.theta - before) / scale.value
 
 
-def measure(model: "EVAL", replay: Replay) -> None:
+def measure(model: EVAL, replay: Replay) -> None:
     """
     Estimate the rate of the policy that ``predict`` follows.
 
@@ -129,7 +129,7 @@ def _alert(rate: Rate, weight: float, miss: float) -> float:
 
 
 @th.no_grad()
-def start_luck(model: "EVAL", back: int) -> float:
+def start_luck(model: EVAL, back: int) -> float:
     """
     How much more reward the network expects from a start state than from the latest ones on average.
 

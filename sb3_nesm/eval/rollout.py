@@ -26,7 +26,7 @@ LONGEST_EPISODE = 1000
 class CappedEpisodes:
     """An episodic ``train_freq`` for one of SB3's rollouts, which turns into one of steps after too long a wait."""
 
-    def __init__(self, model: "EVAL", train_freq: TrainFreq):
+    def __init__(self, model: EVAL, train_freq: TrainFreq):
         self.model, self.frequency = model, train_freq.frequency
         self.deadline = model.num_timesteps + LONGEST_EPISODE * train_freq.frequency
 
@@ -43,7 +43,7 @@ class Rollout:
     :param model: The model
     """
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         self.model, self.policy = model, model.policy
         self.explorer, self.ledger = make_explorer(model), Ledger(model)
         #: Whether the next transition directly follows the buffer's newest.

@@ -19,7 +19,7 @@ LONGEST_SPAN = 128
 STEER_EVERY = 64
 
 
-def clock_in(model: "EVAL", gradient_steps: int) -> float:
+def clock_in(model: EVAL, gradient_steps: int) -> float:
     """Check a call of ``train``, and return the timesteps since the last."""
     if not model.replay_buffer.size() or gradient_steps < 1:
         raise ValueError("train() needs a gradient step to take, and transitions from learn() or add_transitions().")
@@ -28,7 +28,7 @@ def clock_in(model: "EVAL", gradient_steps: int) -> float:
     return elapsed
 
 
-def begin(model: "EVAL", left: int, pace: float, batch_size: int) -> Replay:
+def begin(model: EVAL, left: int, pace: float, batch_size: int) -> Replay:
     """
     Bring the copies and the statistics up to date, and sample a round.
 
@@ -67,7 +67,7 @@ def begin(model: "EVAL", left: int, pace: float, batch_size: int) -> Replay:
     return replay
 
 
-def adapt(model: "EVAL", replay: Replay) -> None:
+def adapt(model: EVAL, replay: Replay) -> None:
     """Now and then, steer the temperatures and measure the rate."""
     if _due(replay, STEER_EVERY):
         temperature.steer(model, replay, STEER_EVERY / ROUND_STEPS)
@@ -80,14 +80,14 @@ def _due(replay: Replay, interval: int) -> bool:
     return -int(replay.policy.state.clock.updates) % interval < replay.n_batches
 
 
-def end(model: "EVAL") -> None:
+def end(model: EVAL) -> None:
     """Close the round, if one is open."""
     if n := model._updates.end():
         copies.average(model, n)
         record(model)
 
 
-def record(model: "EVAL") -> None:
+def record(model: EVAL) -> None:
     """Put the state of training into the log."""
     if not hasattr(model, "_logger"):  # train() was called before any learn()
         model._logger = configure_logger(model.verbose)

@@ -63,7 +63,7 @@ class Targets:
     :param model: The model
     """
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         self.model, head = model, model.policy.online
         self._graphs: dict[Any, BatchGraph] = {}
         self._temperatures = th.ones(len(Temperatures._fields))

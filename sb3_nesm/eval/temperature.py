@@ -23,7 +23,7 @@ BOX_DIVERGENCE, MOST_BOX_DIVERGENCE = 1.1, 5.0
 NOISE_COST = 0.25
 
 
-def impose_beta(model: "EVAL") -> None:
+def impose_beta(model: EVAL) -> None:
     """Make a numeric ``beta`` hold in the current units."""
     if model.beta == "auto":
         return
@@ -36,7 +36,7 @@ def impose_beta(model: "EVAL") -> None:
     temperature.behaviour_sharpness = softening * temperature.sharpness
 
 
-def steer(model: "EVAL", replay: Replay, rounds: float) -> None:
+def steer(model: EVAL, replay: Replay, rounds: float) -> None:
     """Move the temperatures by what the online network makes of some replayed states, over so many full rounds."""
     temperature, maturity = model.policy.state.temperature, model.maturity
     spread = model.policy.online.spread(*replay.sample(), temperature.sharpness, temperature.behaviour_sharpness)
@@ -45,7 +45,7 @@ def steer(model: "EVAL", replay: Replay, rounds: float) -> None:
     (_steer_choices if model.policy.choices else _steer_box)(model, spread, rounds, freedom)
 
 
-def _steer_choices(model: "EVAL", spread: Spread, rounds: float, freedom: float) -> None:
+def _steer_choices(model: EVAL, spread: Spread, rounds: float, freedom: float) -> None:
     """Steer the exploring policy's entropy, and keep an automatic β sharper than that policy."""
     temperature, entropy = model.policy.state.temperature, model.behaviour_entropy
     # Each dimension's share of the rewards is smaller, and the costs of exploring them add up.
@@ -65,7 +65,7 @@ def _steer_choices(model: "EVAL", spread: Spread, rounds: float, freedom: float)
     temperature.behaviour_sharpness = temperature.sharpness if entropy is None else soft
 
 
-def _steer_box(model: "EVAL", spread: Spread, rounds: float, freedom: float) -> None:
+def _steer_box(model: EVAL, spread: Spread, rounds: float, freedom: float) -> None:
     """Steer an automatic β by the actor's width. Under a fixed one, explore more widely where the actor is narrow."""
     state, dimensions, widening = model.policy.state, model.policy.online.n_dimensions, 0.0
     temperature, young = state.temperature, youth(model.maturity)

@@ -34,7 +34,7 @@ class Updates:
     :param model: The model
     """
 
-    def __init__(self, model: "EVAL"):
+    def __init__(self, model: EVAL):
         self.model, self.policy, self.head = model, model.policy, model.policy.online
         #: The round's gradient steps that are still to take, and those taken.
         self.pending = self.taken = 0

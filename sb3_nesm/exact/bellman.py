@@ -1,7 +1,5 @@
 """The soft, risk-sensitive Bellman operator, in log space."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 

@@ -78,9 +78,7 @@ def describe(prior: Any, observation_space: spaces.Space, action_space: spaces.S
         if isinstance(getattr(module, "optimizer", None), th.optim.Optimizer):
             module.optimizer.state.clear()
         return pickled("policy" if isinstance(prior, BasePolicy) else "module", module)
-    if hasattr(prior, "predict"):
-        return pickled("function", lambda obs, model=prior: model.predict(obs, deterministic=True)[0])
-    if callable(prior):
+    if callable(prior) or hasattr(prior, "predict"):
         return pickled("function", prior)
     try:
         return {"kind": "vector", "probabilities": np.asarray(prior, dtype=np.float32).tolist()}
@@ -209,7 +207,10 @@ def make_source(description: Description, observation_space: spaces.Space, actio
         return VectorSource(actions, th.tensor(probabilities))
     thing = cloudpickle.loads(base64.b64decode(description["pickled"]))
     if description["kind"] == "function":
-        return FunctionSource(actions, thing, observation_space)
+        if getattr(thing, "__qualname__", "") == "describe.<locals>.<lambda>":  # how releases before 0.6 held a model
+            thing = thing.__defaults__[0]
+        function = (lambda obs: thing.predict(obs, deterministic=True)[0]) if hasattr(thing, "predict") else thing
+        return FunctionSource(actions, function, observation_space)
     return (PolicySource if description["kind"] == "policy" else ModuleSource)(actions, thing)
 
 

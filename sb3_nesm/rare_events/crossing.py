@@ -70,7 +70,7 @@ class CrossFit:
             for i, history in enumerate(histories):
                 history.append(self._measure(i))
             if updates >= MIN_UPDATES:
-                verdicts = list(map(_best_stage, histories, self.tilts))
+                verdicts = list(map(_best_stage, histories, self.tilts, strict=True))
                 verdicts = verdicts if self.run.steered else refuse_outwards(verdicts, self.tilts)
                 done = np.array([verdict.settled or not verdict.enough_data for verdict in verdicts])
                 done |= rivals <= 2 * np.array([verdict.noise for verdict in verdicts])

@@ -42,7 +42,7 @@ class Estimate:
     value: float
     influence: np.ndarray
 
-    def distance(self, other: "Estimate") -> float:
+    def distance(self, other: Estimate) -> float:
         """The part of the difference from another estimate that noise does not explain."""
         explained = DEVIATIONS * _spread(self.influence - other.influence)
         return float(np.sqrt(np.maximum(np.square(self.value - other.value) - np.square(explained), 0)))

@@ -38,7 +38,7 @@ class Run:
     def __len__(self) -> int:
         return len(self.rewards)
 
-    def take(self, steps: np.ndarray) -> "Run":
+    def take(self, steps: np.ndarray) -> Run:
         """Return the steps with these numbers. A path is cut wherever they are not consecutive."""
         columns = {name: getattr(self, name)[steps] for name in ("sources", "targets", "rewards", "durations")}
         return replace(self, **columns, cuts=self.cuts[steps] | (np.diff(steps, append=-1) != 1))

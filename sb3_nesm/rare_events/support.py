@@ -46,7 +46,7 @@ class Verdict:
         """Both errors, in quadrature."""
         return math.hypot(self.noise, self.fit_error)
 
-    def refused(self) -> "Verdict":
+    def refused(self) -> Verdict:
         """The same, refused for lack of data."""
         return replace(self, enough_data=False, supported=False)
 

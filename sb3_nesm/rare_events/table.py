@@ -38,7 +38,7 @@ def capacity(n_steps: int) -> int:
     return min(n_steps // MIN_REPEATS, MAX_OBSERVATIONS)
 
 
-def tables_of(run: Run) -> list["Table"]:
+def tables_of(run: Run) -> list[Table]:
     """
     Return a table for each class of observations that all lead to one another, or none if tables do not suit the run.
 
@@ -62,7 +62,7 @@ def tables_of(run: Run) -> list["Table"]:
 
 
 @np.errstate(all="ignore")  # a hopeless tilt may overflow, and is then refused
-def tabulate(tables: list["Table"], tilts: Iterable[float]) -> list[Verdict]:
+def tabulate(tables: list[Table], tilts: Iterable[float]) -> list[Verdict]:
     """
     Estimate λ at every tilt: the largest of the tables'.
 

@@ -31,7 +31,7 @@ class Task:
     threshold: float | None
 
     @classmethod
-    def of(cls, env_id: str, entry: dict[str, Any]) -> "Task":
+    def of(cls, env_id: str, entry: dict[str, Any]) -> Task:
         """Describe an environment from its registration or, where that says nothing, from a run of random actions.
 
         :param env_id: a registered environment

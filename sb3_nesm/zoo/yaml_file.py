@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
             if node.tag.endswith("int"):
                 return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
             number = self.construct_yaml_float(node)
-        except (ValueError, IndexError):
+        except ValueError, IndexError:
             raise yaml.MarkedYAMLError(problem=f"{node.value!r} is no number", problem_mark=node.start_mark) from None
         # 5e4 is how people write a count, also where no annotation says so, as in a callback's arguments.
         return int(number) if "e" in node.value.lower() and number.is_integer() and abs(number) < 2**53 else number

@@ -20,7 +20,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from tasks import Matching, Neighbours, dict_matching, vector_matching
+from tasks import Constant, Matching, Neighbours, dict_matching, vector_matching
 
 from sb3_nesm import EVAL, PPICallback, envs
 from sb3_nesm.common.saving import MODEL_FORMAT
@@ -171,6 +171,39 @@ def test_other_files_get_a_clear_error(tmp_path):
     (tmp_path / "text.zip").write_text("not a model")
     with pytest.raises(ValueError, match="not a saved model"):
         EVAL.load(tmp_path / "text")
+
+
+def as_from_another_python(model):
+    saved, relabelled = io.BytesIO(), io.BytesIO()
+    model.save(saved)
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(relabelled, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, "- Python: 3.11.7" if name == "system_info.txt" else old.read(name))
+    return relabelled
+
+
+@pytest.mark.parametrize("kind", ["learning_rate", "prior", "nested prior"])
+def test_another_pythons_bytecode_is_asked_for_again(kind):
+    given = {"learning_rate": lambda _: 1e-3} if kind == "learning_rate" else {"prior": lambda obs: 1}
+    if kind == "nested prior":
+        given = {"prior": EVAL("MlpPolicy", Matching(), **given)}
+    model = EVAL("MlpPolicy", Matching(), seed=0, **given).learn(320)
+    with pytest.raises(ValueError, match=rf'Python 3\.11.*custom_objects=\{{"{kind.split()[-1]}": \.\.\.\}}'):
+        EVAL.load(as_from_another_python(model))
+    again = EVAL.load(as_from_another_python(model), Matching(), custom_objects=given)
+    assert again.action_probabilities(np.arange(3)) == pytest.approx(model.action_probabilities(np.arange(3)))
+    assert again.learn(64).num_timesteps == 64
+
+
+@pytest.mark.parametrize("before_0_6", [False, True])
+def test_a_prior_with_a_predict_method_opens_under_another_python(before_0_6):
+    prior = Constant()
+    if before_0_6:
+        code = compile("def describe(prior): return lambda obs, model=prior: 1 / 0", "", "exec")
+        exec(code, names := {"__name__": "sb3_nesm.networks.priors"})
+        prior = names["describe"](prior)
+    model = EVAL.load(as_from_another_python(EVAL("MlpPolicy", Matching(), prior=prior)))
+    assert model.predict(np.arange(3), deterministic=True)[0].tolist() == [2] * 3
 
 
 @pytest.mark.parametrize("version", range(1, MODEL_FORMAT + 1))
