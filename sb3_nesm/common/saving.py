@@ -75,7 +75,7 @@ def check_model_file(path: Any, replaced: Collection[str]) -> dict[str, Any]:
             again = ", ".join(f'"{name}": ...' for name in names)
             raise ValueError(
                 f"{path} holds code of yours that only Python {python[1]} can run. "
-                f"Pass it again, with load(..., custom_objects={{{again}}})."
+                f"Pass the same code again, with load(..., custom_objects={{{again}}})."
             )
     return data
 

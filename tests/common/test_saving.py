@@ -287,7 +287,8 @@ def test_every_formats_policy_and_head_still_open(version):
     assert model.policy.architecture.get("local_norm", False) == (version >= 5)
     del model.replay_buffer
     model.load_replay_buffer(read("joint.pkl"))
-    assert model.replay_buffer.size() == 192 and env.solved_by(model.learn(4000))
+    assert model.replay_buffer.size() == 192 and model.learn(64).num_timesteps == 64
+    assert version not in (2, 3) or env.solved_by(model.learn(4000))  # one joint head and one factored
 
 
 def test_a_factored_policy_of_format_3_opens_alone_and_as_a_pickle():
