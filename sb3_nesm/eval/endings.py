@@ -47,7 +47,7 @@ def note_episode(episodes: Episodes, total: float, length: float, span: float) -
     e.mean_length, e.length_variance = merge_moments(e.mean_length, e.length_variance, length, 0.0, weight)
 
 
-def steer_delay(state: State, maturing: float) -> None:
+def steer_delay(state: State, maturing: float, mature: bool) -> None:
     """
     Lengthen the automatic delay while it could rank episodes otherwise than their return does.
 
@@ -56,6 +56,7 @@ def steer_delay(state: State, maturing: float) -> None:
 
     :param state: Updated in place
     :param maturing: The share of the task's patience that has passed since the last call
+    :param mature: Whether all of it has. Until then θ is hopeful by design, and its promise means little.
     """
     e = state.episodes
     spreads = math.sqrt(e.return_variance * e.length_variance)
@@ -68,7 +69,7 @@ def steer_delay(state: State, maturing: float) -> None:
     believable = 2 * max(e.mean_return, state.scale.highest, 0) + math.sqrt(e.return_variance)
     if conflict < STRONG_CORRELATION:
         delay = max(e.delay * math.exp(-SHRINKAGE * maturing), min(e.delay, USUAL_DELAY, e.mean_length / 2))
-    elif varied and promised > believable and e.delay >= USUAL_DELAY:
+    elif mature and varied and promised > believable and e.delay >= USUAL_DELAY:
         # θ is taking up the network's errors. Under a long delay it could not, and they would pile up in the values.
         delay = max(e.delay * math.exp(-GROWTH * maturing), USUAL_DELAY)
     elif conflict > 0:

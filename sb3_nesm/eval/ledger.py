@@ -118,7 +118,7 @@ class Ledger:
         totals = n, sum(self._rewards), self._time, *self._ends
         self.unlogged = [a + b for a, b in zip(self.unlogged, totals, strict=True)]
         if model.seeks_return:
-            endings.steer_delay(state, n / model.sizes.patience)
+            endings.steer_delay(state, n / model.sizes.patience, model.maturity >= 1)
         if model.holds_trials:
             self._owed += TRIAL_SHARE * n * (state.clock.updates > 0 and model.maturity >= model.sizes.ramp)
         self._rewards, self._time, self._ends = [], 0.0, [0, 0]

@@ -45,7 +45,7 @@ def test_the_delay_grows_only_where_it_misranks(episodes, factor):
     state = State()
     for total, length in episodes * 500:
         endings.note_episode(state.episodes, total, length, 1000)
-    endings.steer_delay(state, 1.0)
+    endings.steer_delay(state, 1.0, True)
     assert state.episodes.delay == pytest.approx(100 * factor, rel=0.01)
 
 
@@ -54,7 +54,7 @@ def test_the_delay_waits_while_the_model_hopes_and_the_episodes_lose():
     for total, length in [(-100, 100), (-300, 1000)] * 500:
         endings.note_episode(state.episodes, total, length, 1000)
     state.rate.theta = 0.5
-    endings.steer_delay(state, 1.0)
+    endings.steer_delay(state, 1.0, True)
     assert state.episodes.delay == 100
 
 
@@ -70,7 +70,7 @@ def test_a_high_promise_does_not_pin_the_delay_where_rewards_are_sparse(episodes
     for total, length in episodes * 500:
         endings.note_episode(state.episodes, total, length, 1000)
     state.rate.theta, state.scale.highest = promise / (state.episodes.mean_length + 100), 1.0
-    endings.steer_delay(state, 1.0)
+    endings.steer_delay(state, 1.0, True)
     assert state.episodes.delay == pytest.approx(100 * factor, rel=0.01)
 
 
@@ -186,12 +186,12 @@ def test_the_newest_start_states_are_kept_as_far_as_they_are_small(numbers, kept
     assert (starts["obs"] == rows[-kept:]).all() and (starts["masks"] == (rows[-kept:] % 2 == 0)).all()
 
 
-@pytest.mark.parametrize(("promise", "grows"), [(4, True), (12, False)])
-def test_the_delay_grows_only_while_the_networks_promise_is_believable(promise, grows):
+@pytest.mark.parametrize(("promise", "mature", "grows"), [(4, True, True), (12, True, False), (12, False, True)])
+def test_the_delay_grows_only_while_a_mature_networks_promise_is_believable(promise, mature, grows):
     state = State()
     for total, length in [(2.0, 100), (4.0, 200)] * 10:
         endings.note_episode(state.episodes, total, length, 1000)
     state.episodes.delay = 300.0
     state.rate.theta = promise / (state.episodes.mean_length + 300)
-    endings.steer_delay(state, 0.1)
+    endings.steer_delay(state, 0.1, mature)
     assert state.episodes.delay == pytest.approx(300 * math.exp(0.15 if grows else -0.15))
