@@ -1,7 +1,8 @@
 """
 Turn off each ingredient alone on the quick suite, and put what changed in docs/benchmarks.md.
 
-An ingredient is tried only on the families that it can touch. The same command resumes.
+An ingredient is tried only on the families that it can touch, and only one on the costly Breakout.
+The same command resumes.
 """
 
 import argparse
@@ -23,7 +24,7 @@ CLASSIC = {"CartPole", "Acrobot", "MountainCar", "LunarLander"}
 REAL = {"inventory", "queues", *CLASSIC}
 EPISODES = {"lake", "FrozenLake8x8", "Empty", "DoorKey", *(f"{x}-drawn" for x in ("wait", "route", "plan", "quit"))}
 WHOLE = {"mdp", "chain", "HeavenAndHell", *EPISODES}
-CHOICES = {"Breakout", *REAL, *WHOLE}
+CHOICES = REAL | WHOLE
 #: Each ingredient's switch, and its families.
 INGREDIENTS = {
     "n_steps=1": CHOICES | BOX,
@@ -34,8 +35,8 @@ INGREDIENTS = {
     "curiosity=0": {"Acrobot", "MountainCar", "MountainCarContinuous"},
     "ridge=0": REAL,
     "weight_averaging=0": CHOICES | BOX,
-    "reset_delay=100": {"Breakout", "TerminatingPendulum", "MountainCarContinuous", *CLASSIC, *EPISODES},
-    "normalize_observations=False": {"Breakout", "Empty", "DoorKey", *REAL, *BOX},
+    "reset_delay=100": {"TerminatingPendulum", "MountainCarContinuous", *CLASSIC, *EPISODES},
+    "normalize_observations=False": {"Empty", "DoorKey", *REAL, *BOX},
     "layer_norm=False": CHOICES | BOX,
     "dueling=False": CHOICES,
     "residual=False": BOX,

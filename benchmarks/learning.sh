@@ -57,11 +57,13 @@ families() {
     suite regulators eval:default,compile=True --families regulator
     suite switches eval:default,compile=True --families switches pairs
     suite combinatorial eval:default,compile=True --families products 20-products mobile-small --instances 1
+    suite heads eval:default,compile=True{,",policy_kwargs=dict(head='independent')",",policy_kwargs=dict(head='joint')"} \
+        --families products --instances 1 --out benchmarks/data/suite/combinatorial
 }
 
 ablation() {
     "$PYTHON" benchmarks/ablation.py --instances 1 --jobs "${JOBS:-2}" \
-        --without Breakout DoorKey FrozenLake8x8 LunarLander MountainCarContinuous TerminatingPendulum {route,plan}-drawn
+        --without DoorKey FrozenLake8x8 LunarLander MountainCarContinuous TerminatingPendulum {route,plan}-drawn
 }
 
 [ $# -gt 0 ] || set -- classic carried_over mujoco mobile families ablation
