@@ -39,6 +39,7 @@ mujoco() {
     compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 50000 --envs {Hopper,Walker2d,HalfCheetah}-v5
     compare mujoco "${flags[@]}" --first-seed 102 --seeds 3 --steps 50000 --envs Swimmer-v5
     compare mujoco "${flags[@]}" --first-seed 109 --seeds 2 --steps 50000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 120 --seeds 3 --steps 50000 --envs Ant-v5
     compare mujoco "${flags[@]}" --first-seed 106 --seeds 3 --steps 100000 --envs Humanoid-v5
     compare mujoco "${flags[@]}" --first-seed 111 --seeds 1 --steps 200000 --envs Ant-v5
 }
@@ -52,7 +53,7 @@ families() {
     suite episodes eval:default,compile=True --families wait route plan quit
     suite classic --families HeavenAndHell TerminatingPendulum --first-seed 110
     suite mazes eval:default,compile=True --families Empty DoorKey FrozenLake8x8 --first-seed 110
-    suite minatar --families minatar --instances 1
+    suite minatar eval:default,compile=True --families minatar --instances 1
     suite endless eval:default,compile=True --families endless --instances 5
     suite regulators eval:default,compile=True --families regulator
     suite switches eval:default,compile=True --families switches pairs
