@@ -17,6 +17,8 @@ FIRST_LEARNING_RATE = 3e-3
 PATIENCE = 20_000
 #: A task with Box actions is large from this many observed numbers times action dimensions.
 LARGE = 32
+#: The width of a large task's critics. They are narrow, which saves a third of a step, unless their input is wider.
+NARROW, WIDE = 192, 256
 
 
 class Sizes(NamedTuple):
@@ -57,7 +59,8 @@ def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str
     if size < 1:
         small = {"pi": [64] * 2, "qf": [128] * 2}
         return Sizes(128, warm_up, round(4 + 4 * size), 0.05, small, patience, ramp, 1, 1 - size, size, 0.15, 10_000)
-    return Sizes(256, warm_up, 8, 0.05, {"pi": [128] * 2, "qf": [256] * 3}, patience, ramp, 2, 0.0, size)
+    width = NARROW if numbers + dimensions <= NARROW else WIDE
+    return Sizes(256, warm_up, 8, 0.05, {"pi": [128] * 2, "qf": [width] * 3}, patience, ramp, 2, 0.0, size)
 
 
 def learning_rate(clock: Clock, shallow: bool) -> float:

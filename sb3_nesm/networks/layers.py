@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 # From this width, products are several times quicker in bfloat16 on a processor that has instructions for it.
-HALF_PRECISION_WIDTH = 256
+HALF_PRECISION_WIDTH = 192
 NORM_EPSILON = 1e-5
 
 

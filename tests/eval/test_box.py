@@ -9,6 +9,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from tasks import Matching, Quadratic
 
 from sb3_nesm import EVAL, PPICallback
+from sb3_nesm.eval import schedules
 from sb3_nesm.networks.layers import ResidualCritics, has_bfloat16
 
 SMALL = {"policy_kwargs": {"net_arch": [32, 32]}, "seed": 0}
@@ -63,6 +64,12 @@ def test_ppi_under_an_automatic_beta_finds_the_best_action():
     assert model.policy.state.ppi.swaps > 80
     assert model.predict(ZERO, deterministic=True)[0] == pytest.approx(0.2, abs=0.03)
     assert model.theta == pytest.approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize(("numbers", "width"), [(32, 192), (191, 192), (192, 256)])
+def test_a_large_tasks_critics_are_narrow_unless_their_input_is_wider(numbers, width):
+    observations, actions = gym.spaces.Box(-1, 1, (numbers,)), gym.spaces.Box(-1, 1, (1,))
+    assert schedules.sizes(observations, actions, "gaussian").net_arch["qf"] == [width] * 3
 
 
 @pytest.mark.skipif(not has_bfloat16(), reason="needs a processor with bfloat16")
