@@ -36,12 +36,10 @@ carried_over() {
 
 mujoco() {
     local flags=(--algos eval:default,compile=True --eval-freq 10000 --eval-episodes 5 --no-eval-at-start)
-    compare mujoco "${flags[@]}" --first-seed 101 --seeds 3 --steps 50000 --envs {Hopper,Walker2d,HalfCheetah}-v5
-    compare mujoco "${flags[@]}" --first-seed 102 --seeds 3 --steps 50000 --envs Swimmer-v5
-    compare mujoco "${flags[@]}" --first-seed 109 --seeds 2 --steps 50000 --envs Ant-v5
-    compare mujoco "${flags[@]}" --first-seed 120 --seeds 3 --steps 50000 --envs Ant-v5
-    compare mujoco "${flags[@]}" --first-seed 106 --seeds 3 --steps 100000 --envs Humanoid-v5
-    compare mujoco "${flags[@]}" --first-seed 111 --seeds 1 --steps 200000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 130 --seeds 3 --steps 50000 --envs {Hopper,Walker2d,HalfCheetah,Swimmer}-v5
+    compare mujoco "${flags[@]}" --first-seed 130 --seeds 1 --steps 200000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 131 --seeds 2 --steps 50000 --envs Ant-v5
+    compare mujoco "${flags[@]}" --first-seed 133 --seeds 3 --steps 100000 --envs Humanoid-v5
 }
 
 mobile() {
@@ -54,7 +52,7 @@ families() {
     suite classic --families HeavenAndHell TerminatingPendulum --first-seed 110
     suite mazes eval:default,compile=True --families Empty DoorKey FrozenLake8x8 --first-seed 110
     suite minatar eval:default,compile=True --families minatar --instances 1
-    suite endless eval:default,compile=True --families endless --instances 5
+    suite endless eval:default,compile=True --families endless
     suite regulators eval:default,compile=True --families regulator
     suite switches eval:default,compile=True --families switches pairs
     suite combinatorial eval:default,compile=True --families products 20-products mobile-small --instances 1
