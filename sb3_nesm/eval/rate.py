@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_nesm.buffers import Windows
 from sb3_nesm.eval.equations import on_policy_weights, rate_correction, residual
-from sb3_nesm.eval.replay import Replay, latest_starts, read_states
+from sb3_nesm.eval.replay import Replay, read_states
 from sb3_nesm.eval.schedules import ROUND_STEPS, recent_weight
 from sb3_nesm.eval.state import Rate
 from sb3_nesm.eval.targets import following
@@ -21,6 +21,8 @@ MEASURE_EVERY = 256
 SPAN = 0.15
 #: The weight of the latest miss, in judging whether the rate has moved.
 MISS_WEIGHT = 0.15
+#: Two sets of at least this many start states clearly differ if their mean values lie so many standard errors apart.
+LEAST_COMPARED, CLEAR_ERRORS = 4, 3.0
 
 
 def reported(model: EVAL) -> float:
@@ -131,7 +133,7 @@ def _alert(rate: Rate, weight: float, miss: float) -> float:
 @th.no_grad()
 def start_luck(model: EVAL, back: int) -> float:
     """
-    How much more reward the network expects from a start state than from the latest ones on average.
+    How much more reward the network expects from a start state than from those so far on average.
 
     It has mean zero whatever the network knows, so a trial is rid of it without bias.
 
@@ -139,9 +141,19 @@ def start_luck(model: EVAL, back: int) -> float:
     :param back: Which start state, where 1 is the newest
     """
     policy, head = model.policy, model.policy.averaged
-    # The older half may come from an earlier stage of a curriculum.
-    starts = latest_starts(model._starts, max(back, int(policy.state.episodes.endings) // 2))
-    obs, base = read_states(policy, model._vec_normalize_env, starts["obs"], starts["masks"])
+    obs, base = read_states(policy, model._vec_normalize_env, model._starts["obs"], model._starts["masks"])
     actions = head.act(obs, base, policy.state.temperature.sharpness, True)
     values = head.evaluate(obs, head.evaluation_inputs(actions, base, True), None, policy.temperatures).value
-    return policy.state.scale.value * float(values[-back] - values.mean()) if back <= len(values) else 0.0
+    if back > len(values):
+        return 0.0
+    return policy.state.scale.value * (float(values[-back]) - steady_mean(values.numpy(force=True)))
+
+
+def steady_mean(values: np.ndarray) -> float:
+    """The mean of a series, less any older halves that clearly differ, as a curriculum's earlier stages do."""
+    older, newer = np.array_split(values, 2)
+    if len(newer) >= LEAST_COMPARED:
+        standard_error = np.sqrt(older.var() / len(older) + newer.var() / len(newer))
+        if abs(newer.mean() - older.mean()) > CLEAR_ERRORS * standard_error:
+            return steady_mean(newer)
+    return float(values.mean())

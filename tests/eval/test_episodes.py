@@ -174,8 +174,14 @@ def test_the_luck_of_a_start_state_is_its_value_less_that_of_the_others():
     task = Matching()
     paid = gym.wrappers.TransformReward(task, lambda _: float(model._last_obs[0]))
     model = EVAL("MlpPolicy", paid, seed=0)
-    model.learn(1500)._starts["obs"], model.policy.state.episodes.endings = np.array([2, 0, 0, 0, 2]), 8
+    model.learn(1500)._starts["obs"] = np.array([0, 0, 0, 2])
     assert [rate.start_luck(model, back) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
+
+
+@pytest.mark.parametrize(("stage", "counted"), [(0, 400), (200, 200), (290, 100)])
+def test_all_start_states_count_unless_a_curriculum_has_moved_on(stage, counted):
+    values = np.random.default_rng(0).normal(size=400) + 5 * (np.arange(400) < stage)
+    assert rate.steady_mean(values) == pytest.approx(values[-counted:].mean())
 
 
 @pytest.mark.parametrize(("numbers", "kept"), [(1, 1024), (128, 256), (4096, 32)])
