@@ -52,15 +52,16 @@ def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str
     if head != "gaussian":
         joint = head == "joint"
         widths, holds = [64 if joint and numbers < 8 else 128] * 2, joint and not is_grid(observation_space)
-        return Sizes(128, 256, 16, 0.1, widths, PATIENCE, persistence=float(holds))
+        return Sizes(128, 256, 16, 0.1, widths, PATIENCE, persistence=0.5 * holds)
     size = min(1.0, numbers * dimensions / LARGE)
     warm_up, patience = max(256, round(2500 * size**2)), PATIENCE * dimensions
     ramp = max(500, 15_000 * size**2) / patience
     if size < 1:
         small = {"pi": [64] * 2, "qf": [128] * 2}
         return Sizes(128, warm_up, round(4 + 4 * size), 0.05, small, patience, ramp, 1, 1 - size, size, 0.15, 10_000)
-    width = NARROW if numbers + dimensions <= NARROW else WIDE
-    return Sizes(256, warm_up, 8, 0.05, {"pi": [128] * 2, "qf": [width] * 3}, patience, ramp, 2, 0.0, size)
+    # The weight of each input jitters by a step's size, so it takes longer to average a wide input's jitter away.
+    width, averaging = (NARROW, 0.05) if numbers + dimensions <= NARROW else (WIDE, 0.15)
+    return Sizes(256, warm_up, 8, averaging, {"pi": [128] * 2, "qf": [width] * 3}, patience, ramp, 2, 0.0, size)
 
 
 def learning_rate(clock: Clock, shallow: bool) -> float:

@@ -66,10 +66,11 @@ def test_ppi_under_an_automatic_beta_finds_the_best_action():
     assert model.theta == pytest.approx(0, abs=0.01)
 
 
-@pytest.mark.parametrize(("numbers", "width"), [(32, 192), (191, 192), (192, 256)])
-def test_a_large_tasks_critics_are_narrow_unless_their_input_is_wider(numbers, width):
+@pytest.mark.parametrize(("numbers", "width", "span"), [(32, 192, 0.05), (191, 192, 0.05), (192, 256, 0.15)])
+def test_a_large_tasks_critics_are_narrow_unless_their_input_is_wider(numbers, width, span):
     observations, actions = gym.spaces.Box(-1, 1, (numbers,)), gym.spaces.Box(-1, 1, (1,))
-    assert schedules.sizes(observations, actions, "gaussian").net_arch["qf"] == [width] * 3
+    sizes = schedules.sizes(observations, actions, "gaussian")
+    assert (sizes.net_arch["qf"], sizes.weight_averaging) == ([width] * 3, span)
 
 
 @pytest.mark.skipif(not has_bfloat16(), reason="needs a processor with bfloat16")
