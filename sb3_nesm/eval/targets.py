@@ -15,7 +15,7 @@ from sb3_nesm.eval.compile import BatchGraph, suits_graph
 from sb3_nesm.eval.equations import next_value, trace_coefficient
 from sb3_nesm.eval.replay import Replay, map_states
 from sb3_nesm.eval.scale import tame_outliers
-from sb3_nesm.eval.schedules import ROUND_STEPS, youth
+from sb3_nesm.eval.schedules import ROUND_STEPS, restraint, youth
 from sb3_nesm.networks.head import Evaluation, Head, Temperatures
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ TARGET_USES = 2
 LEAST_WINDOWS = 8
 # For choices, or an exact objective, this share of the windows is drawn evenly, lest a rare action be forgotten.
 EVEN_SHARE = 0.25
+# The joint head's traces lose up to this share at each step, since a long sum of residuals is noisy.
+TRACE_DECAY = 0.15
 # A round holds about this many numbers at most, or one batch if that is more.
 ROUND_NUMBERS = 2**25
 # On a CPU, a pass takes rows in pieces whose activations stay in the cache.
@@ -114,6 +116,8 @@ class Targets:
 
         trace = trace_coefficient(evaluation.log_pi, windows.log_mu)
         reward, duration, carry = windows.rewards, windows.durations, following(trace) * windows.continues
+        if replay.policy.lists_actions:
+            carry *= 1 - TRACE_DECAY * restraint(model)
         if restarts:
             if not measuring:
                 end = endings.anchor(state, end, float(v_boundary[n_cuts:].mean()), anchoring)
