@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 TRIAL_SHARE = 0.125
 #: A trial is an episode, or this many steps of a longer one.
 LONGEST_STINT = 2000
-#: From this mean length of an episode, a trial is corrected for the luck of its start state.
-LEAST_LUCKY_LENGTH = 8
+#: A trial is corrected for the luck of its start state, unless episodes are shorter than this and more than that.
+SHORT_EPISODE, MANY_EPISODES = 8, 10_000
 # The steps are folded into the model's statistics before each round, and at least this often.
 MOST_UNREVIEWED = 4096
 
@@ -99,8 +99,9 @@ class Ledger:
             rate.note_trial(state.rate, steps, reward, time, TRIAL_SHARE * state.clock.age)
         length = min(state.episodes.mean_length or LONGEST_STINT, LONGEST_STINT)
         if self._owed > length * (len(self.on_trial) + 1):  # a trial is paid for in advance
-            # Where episodes are very short, trials are too many to need this, or to afford it.
-            lucky = i in restarted and LEAST_LUCKY_LENGTH <= state.episodes.mean_length <= LONGEST_STINT
+            # Trials may be too many to need this, or to afford it.
+            plenty = state.episodes.mean_length < SHORT_EPISODE and state.episodes.endings > MANY_EPISODES
+            lucky = i in restarted and not plenty and state.episodes.mean_length <= LONGEST_STINT
             luck = rate.start_luck(self.model, len(restarted) - restarted.index(i)) if lucky else 0.0
             self.on_trial[i], self._tried[i] = [0.0, -luck, 0.0], True
 

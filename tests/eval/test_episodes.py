@@ -178,6 +178,28 @@ def test_the_luck_of_a_start_state_is_its_value_less_that_of_the_others():
     assert [rate.start_luck(model, back) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
 
 
+class RarePrize(gym.Env):
+    """Episodes of two steps. One in twenty pays a hundred times as much as the others."""
+
+    observation_space, action_space = gym.spaces.Discrete(4), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.random() < 0.05)
+        return self.state, {}
+
+    def step(self, action):
+        prize, last = self.state % 2, self.state >= 2
+        self.state = prize + 2
+        return self.state, 100.0 if prize else 1.0, last, False, {}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_theta_does_not_depend_on_whether_short_trials_met_a_rare_prize(seed):
+    model = EVAL("MlpPolicy", RarePrize(), seed=seed).learn(2000)
+    assert model.theta == pytest.approx(model.replay_buffer.rewards[:2000].mean(), rel=0.1)
+
+
 @pytest.mark.parametrize(("stage", "counted"), [(0, 400), (200, 200), (290, 100)])
 def test_all_start_states_count_unless_a_curriculum_has_moved_on(stage, counted):
     values = np.random.default_rng(0).normal(size=400) + 5 * (np.arange(400) < stage)
