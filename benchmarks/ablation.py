@@ -35,7 +35,6 @@ INGREDIENTS = {
     "curiosity=0": {"Acrobot", "MountainCar", "MountainCarContinuous"},
     "ridge=0": REAL,
     "weight_averaging=0": CHOICES | BOX,
-    "double_q=False": CHOICES,
     "reset_delay=100": {"TerminatingPendulum", "MountainCarContinuous", *CLASSIC, *EPISODES},
     "normalize_observations=False": {"Empty", "DoorKey", *REAL, *BOX},
     "layer_norm=False": CHOICES | BOX,

@@ -18,7 +18,7 @@ suite() {
 classic() {
     solve classic --seeds 5 --algos eval:default eval --envs CartPole-v1 Acrobot-v1 --steps 15000 --eval-freq 500
     solve classic --seeds 5 --algos eval:default eval --envs MountainCar-v0 --steps 25000 --eval-freq 1000
-    solve classic --first-seed 140 --seeds 15 --algos eval:default --envs LunarLander-v3 --steps 100000 --eval-freq 4000
+    solve classic --first-seed 140 --seeds 15 --algos eval:default --envs LunarLander-v3 --steps 48000 --eval-freq 4000
     solve continuous --seeds 5 --algos eval:default --envs Pendulum-v1 --steps 8000 --eval-freq 250
     solve continuous --seeds 3 --algos eval:default --envs MountainCarContinuous-v0 --steps 15000 --eval-freq 1000
 }
@@ -48,11 +48,11 @@ mobile() {
 }
 
 families() {
-    suite episodes eval:default,compile=True --families wait route plan quit --first-seed 140
-    suite classic --families HeavenAndHell TerminatingPendulum --first-seed 140
-    suite mazes eval:default,compile=True --families Empty DoorKey FrozenLake8x8 --first-seed 140
+    suite episodes eval:default,compile=True --families wait route plan quit
+    suite classic --families HeavenAndHell TerminatingPendulum --first-seed 110
+    suite mazes eval:default,compile=True --families Empty DoorKey FrozenLake8x8 --first-seed 110
     suite minatar eval:default,compile=True --families minatar --instances 1
-    suite endless eval:default,compile=True --families endless --first-seed 140
+    suite endless eval:default,compile=True --families endless
     suite regulators eval:default,compile=True --families regulator
     suite switches eval:default,compile=True --families switches pairs
     suite combinatorial eval:default,compile=True --families products 20-products mobile-small --instances 1

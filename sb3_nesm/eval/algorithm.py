@@ -107,7 +107,6 @@ class EVAL(OffPolicyAlgorithm):
     :param recency: How much more the newer steps are replayed: as their place in the buffer to this power
     :param ridge: The strength of an L2 penalty that grows with the targets' noise and fades with experience
     :param weight_averaging: The share of the gradient steps so far over which ``predict``'s weights are averaged
-    :param double_q: Whether, for the joint head under ``beta="auto"``, the averaged network picks the targets' actions
     :param theta_step: How far θ moves to its batch estimate in 32 gradient steps
     :param normalize_values: Whether values are centred, and in units of a typical reward rather than of 1/β
     :param ent_coef: SAC's name for 1/β
@@ -145,7 +144,6 @@ class EVAL(OffPolicyAlgorithm):
     recency: float
     ridge: float
     weight_averaging: float
-    double_q = True  # models from before it was an argument have none of their own
     theta_step: float
     normalize_values: bool
     target_entropy: Any
@@ -204,7 +202,6 @@ class EVAL(OffPolicyAlgorithm):
         recency: float = 2.0,
         ridge: float = 0.5,
         weight_averaging: float | str = "auto",
-        double_q: bool = True,
         theta_step: float | str = "auto",
         normalize_values: bool = True,
         ent_coef: float | str = "auto",

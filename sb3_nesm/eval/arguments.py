@@ -65,7 +65,7 @@ _RANGES: dict[str, dict[str, Any]] = {
     **{name: {"low": 1, **_WHOLE} for name in ("buffer_size", "noise_hold")},
     **{name: {"low": 1, **_WHOLE, **_AUTO} for name in ("batch_size", "n_steps", "target_update_interval")},
 }
-_CHOICES = {"loss": ("residual", "u"), **dict.fromkeys(("compile", "double_q", "normalize_values"), (False, True))}
+_CHOICES = {"loss": ("residual", "u"), "compile": (False, True), "normalize_values": (False, True)}
 
 
 def translate(arguments: dict[str, Any]) -> dict[str, Any]:

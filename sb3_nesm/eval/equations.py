@@ -31,12 +31,6 @@ def log_posterior(q: th.Tensor, log_prior: th.Tensor | float, beta: Any) -> th.T
     return (beta * q + log_prior).log_softmax(-1)
 
 
-def double_value(q: th.Tensor, choosing: th.Tensor, log_prior: th.Tensor | float, beta: Any) -> th.Tensor:
-    """Σ π (q − (1/β) log(π/π0)), where π is the posterior of ``choosing``. It is at most the soft value of ``q``."""
-    policy = (beta * choosing + log_prior).softmax(-1)
-    return soft_value(choosing, log_prior, beta) + (policy * (q - choosing)).sum(-1)
-
-
 def swapped_prior(q: th.Tensor, log_base: th.Tensor | float, beta: Any, swapped_beta: Any, floor: Any) -> th.Tensor:
     """PPI's (1/β) log(π0 / base), where π0 is the posterior that ``q`` gave at the swap, with a floor under it."""
     ratio = swapped_beta * (q - soft_value(q, log_base, swapped_beta)[..., None])

@@ -1,15 +1,12 @@
 """The defaults that follow the sizes of the spaces, and the two schedules on the model's age."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gymnasium import spaces
 
 from sb3_nesm.common.spaces import count_numbers, is_grid
 from sb3_nesm.eval.state import Clock
-
-if TYPE_CHECKING:
-    from sb3_nesm.eval.algorithm import EVAL
 
 #: Targets are computed for this many gradient steps at once. Rates of change are given for a full round.
 ROUND_STEPS = 32
@@ -18,8 +15,6 @@ STATISTICS_SPAN = 0.1
 FIRST_LEARNING_RATE = 3e-3
 #: The steps to maturity: for discrete actions, or for each dimension of a Box.
 PATIENCE = 20_000
-#: The maturity from which a network is fully restrained from fitting noise.
-RESTRAINED_FROM = 0.4
 #: A task with Box actions is large from this many observed numbers times action dimensions.
 LARGE = 32
 #: The width of a large task's critics. They are narrow, which saves a third of a step, unless their input is wider.
@@ -57,7 +52,7 @@ def sizes(observation_space: spaces.Space, action_space: spaces.Space, head: str
     if head != "gaussian":
         joint = head == "joint"
         widths, holds = [64 if joint and numbers < 8 else 128] * 2, joint and not is_grid(observation_space)
-        return Sizes(128, 256, 16, 0.1, widths, PATIENCE, persistence=0.5 * holds)
+        return Sizes(128, 256, 16, 0.1, widths, PATIENCE, persistence=float(holds))
     size = min(1.0, numbers * dimensions / LARGE)
     warm_up, patience = max(256, round(2500 * size**2)), PATIENCE * dimensions
     ramp = max(500, 15_000 * size**2) / patience
@@ -87,14 +82,6 @@ def maturity(clock: Clock, patience: float) -> float:
 def youth(maturity: float) -> float:
     """From 1 at birth to exactly 0: the strength of what speeds up the first steps, and would bias the answer."""
     return max(0.0, 1 - (maturity / 2) ** 2)
-
-
-def restraint(model: EVAL) -> float:
-    """From 0 to 1: the strength of what keeps a perceptron that chooses from real inputs from fitting noise."""
-    encoder, age = model.policy.online.encoder, max(model.maturity, 1e-9)
-    if not (encoder.normalizers and encoder.weightless and model.policy.choices and model.beta == "auto"):
-        return 0.0
-    return min((age / RESTRAINED_FROM) ** 2, 1, 1 / age)
 
 
 def recent_weight(steps: float, so_far: float, span: float = STATISTICS_SPAN) -> float:

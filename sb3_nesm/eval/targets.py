@@ -15,7 +15,7 @@ from sb3_nesm.eval.compile import BatchGraph, suits_graph
 from sb3_nesm.eval.equations import next_value, trace_coefficient
 from sb3_nesm.eval.replay import Replay, map_states
 from sb3_nesm.eval.scale import tame_outliers
-from sb3_nesm.eval.schedules import ROUND_STEPS, restraint, youth
+from sb3_nesm.eval.schedules import ROUND_STEPS, youth
 from sb3_nesm.networks.head import Evaluation, Head, Temperatures
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ TARGET_USES = 2
 LEAST_WINDOWS = 8
 # For choices, or an exact objective, this share of the windows is drawn evenly, lest a rare action be forgotten.
 EVEN_SHARE = 0.25
-# The joint head's traces lose up to this share at each step, since a long sum of residuals is noisy.
-TRACE_DECAY = 0.15
 # A round holds about this many numbers at most, or one batch if that is more.
 ROUND_NUMBERS = 2**25
 # On a CPU, a pass takes rows in pieces whose activations stay in the cache.
@@ -116,8 +114,6 @@ class Targets:
 
         trace = trace_coefficient(evaluation.log_pi, windows.log_mu)
         reward, duration, carry = windows.rewards, windows.durations, following(trace) * windows.continues
-        if replay.policy.lists_actions:
-            carry *= 1 - TRACE_DECAY * restraint(model)
         if restarts:
             if not measuring:
                 end = endings.anchor(state, end, float(v_boundary[n_cuts:].mean()), anchoring)
@@ -139,44 +135,27 @@ class Targets:
         self, head: Head, swapped: Head | None, obs: Any, actions: th.Tensor, base: Any, greedy: bool
     ) -> list[Any]:
         inputs, temperatures = head.evaluation_inputs(actions, base, greedy), self.model.policy.temperatures
-        others = self._chooser(head, swapped)
         # Each graph takes seconds to compile, which the few passes of the averaged network would not repay.
         if self.model.compile and suits_graph(head) and head is self.model.policy.lagged:
-            return [column.numpy() for column in self._compiled_pass(head, swapped, others, obs, inputs, temperatures)]
+            return [column.numpy() for column in self._compiled_pass(head, swapped, obs, inputs, temperatures)]
         rows = self._cached_rows * (1 if actions.is_cpu else 16)
         slices = (itemgetter(slice(i, i + rows)) for i in range(0, len(actions), rows))
-        pieces = [
-            head.evaluate(map_states(cut, obs), list(map(cut, inputs)), swapped, temperatures, *others)
-            for cut in slices
-        ]
+        pieces = [head.evaluate(map_states(cut, obs), list(map(cut, inputs)), swapped, temperatures) for cut in slices]
         return [th.cat(column).numpy(force=True) for column in zip(*pieces, strict=True)]
 
-    def _chooser(self, head: Head, swapped: Head | None) -> tuple[Head, ...]:
-        """The copy whose policy V follows, if not the head's own: that would pick the actions that it overrates."""
-        model, policy = self.model, self.model.policy
-        suits = policy.lists_actions and head.encoder.weightless and head is policy.lagged
-        return (policy.averaged,) if suits and model.double_q and model.beta == "auto" and swapped is None else ()
-
     def _compiled_pass(
-        self,
-        head: Head,
-        swapped: Head | None,
-        others: tuple[Head, ...],
-        obs: th.Tensor,
-        inputs: list[th.Tensor],
-        temperatures: Temperatures,
+        self, head: Head, swapped: Head | None, obs: th.Tensor, inputs: list[th.Tensor], temperatures: Temperatures
     ) -> Sequence[th.Tensor]:
         self._temperatures.numpy()[:] = temperatures
         state = [
             self._temperatures,
             *head.tensors(),
             *(() if swapped is None or swapped is head else swapped.tensors()),
-            *(tensor for other in others for tensor in other.tensors()),
         ]
-        if (key := (swapped, others, len(inputs))) not in self._graphs:
+        if (key := (swapped, len(inputs))) not in self._graphs:
 
             def evaluate(obs: th.Tensor, *inputs: th.Tensor) -> Evaluation:
-                return head.evaluate(obs, inputs, swapped, Temperatures(*self._temperatures), *others)
+                return head.evaluate(obs, inputs, swapped, Temperatures(*self._temperatures))
 
             self._graphs[key] = BatchGraph(evaluate, state, (obs, *inputs), GRAPH_ROWS, GRAPH_SLOTS)
         return self._graphs[key](state, obs, *inputs)

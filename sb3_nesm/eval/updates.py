@@ -14,15 +14,15 @@ from sb3_nesm.common.spaces import leaves
 from sb3_nesm.eval.descent import Descent
 from sb3_nesm.eval.equations import Loss, squared_loss
 from sb3_nesm.eval.replay import Replay, map_states
-from sb3_nesm.eval.schedules import learning_rate, restraint
+from sb3_nesm.eval.schedules import learning_rate
 from sb3_nesm.networks.box import BoxHead
 from sb3_nesm.networks.joint import JointHead
 
 if TYPE_CHECKING:
     from sb3_nesm.eval.algorithm import EVAL
 
-#: The least share of the targets that the L2 penalty takes for noise. Where V ranges widely, little hides much.
-LEAST_NOISE = 0.08
+#: The maturity at which the L2 penalty has reached its full strength.
+RIDGE_FROM = 0.4
 #: The most noise that it answers, in units of the reward scale squared.
 MOST_NOISE = 3.0
 
@@ -124,17 +124,17 @@ class Updates:
         """
         The share of the targets that is noise, over the amount of experience, as in a Bayesian ridge regression.
 
-        A young network explains little even of exact targets, so it starts from zero.
+        It is for a perceptron that ranks choices from real numbers, with no exact objective to meet. A young network
+        explains little even of exact targets, so it starts from zero.
         """
-        if not (strength := self.model.ridge * restraint(self.model)):
+        model, encoder = self.model, self.head.encoder
+        if not (encoder.normalizers and encoder.weightless and self.policy.choices and model.beta == "auto"):
             return 0.0
-        variance = float(moments(targets.ravel())[1])
+        variance, maturity = float(moments(targets.ravel())[1]), max(model.maturity, 1e-9)
         noise = min(1.0, self.policy.state.fit.loss / variance) if variance else 0.0
         if self.head.ridge_shares():  # one dimension moves a step's reward, however widely V ranges
             noise = max(noise, min(self.policy.state.fit.loss, MOST_NOISE))
-        else:
-            noise = max(noise, LEAST_NOISE)
-        return strength * noise
+        return model.ridge * noise * min((maturity / RIDGE_FROM) ** 2, 1, 1 / maturity)
 
     def _needs_no_autograd(self, loss: Loss) -> bool:
         head, model = self.head, self.model

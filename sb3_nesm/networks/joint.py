@@ -10,7 +10,7 @@ from scipy.special import entr
 from torch import nn
 
 from sb3_nesm.common.actions import Choices
-from sb3_nesm.eval.equations import double_value, log_posterior, soft_value, swapped_prior
+from sb3_nesm.eval.equations import log_posterior, soft_value, swapped_prior
 from sb3_nesm.networks.encoder import Encoder
 from sb3_nesm.networks.head import VALUE_GAIN, Evaluation, Head, Spread, Temperatures
 from sb3_nesm.networks.layers import MLP
@@ -79,11 +79,8 @@ class JointHead(Head):
 
     def outputs(self, obs: Any) -> th.Tensor:
         """One output for each action."""
-        return self._outputs(self.features(obs))
-
-    def _outputs(self, features: th.Tensor) -> th.Tensor:
         # Stored action by action, since torch reduces over a short contiguous axis slowly.
-        out = self.mlp.forward(features).T.contiguous()
+        out = self.mlp.forward(self.features(obs)).T.contiguous()
         return th.add(out[:-1], out[-1], alpha=self.shared_gain).T
 
     def log_base(self, base: th.Tensor | None) -> th.Tensor | float:
@@ -94,21 +91,15 @@ class JointHead(Head):
         """log π for every joint action."""
         return log_posterior(self.preferences(obs), self.log_base(base), sharpness)
 
-    def evaluate(
-        self, obs: Any, inputs: Any, swapped: Any, temperatures: Temperatures, chooser: Any = None
-    ) -> Evaluation:
-        """With a ``chooser``, V is the value of that copy's policy. It is given this copy's features."""
+    def evaluate(self, obs: Any, inputs: Any, swapped: Any, temperatures: Temperatures) -> Evaluation:
         actions, base, sharpness = inputs[0][:, None], inputs[1] if len(inputs) > 1 else None, temperatures.sharpness
-        features, log_base = self.features(obs), self.log_base(base)
-        outputs = self._outputs(features)
+        outputs, log_base = self.outputs(obs), self.log_base(base)
         value = soft_value(outputs, log_base, sharpness)
         q = output = outputs.gather(1, actions)[:, 0]
         if swapped is not None:
             swapped_outputs = outputs if swapped is self else swapped.outputs(obs)
             q = output - swapped_prior(swapped_outputs, log_base, *temperatures).gather(1, actions)[:, 0]
         log_pi = sharpness * (output - value) + (log_base if base is None else base.gather(1, actions)[:, 0])
-        if chooser is not None:
-            value = double_value(outputs, chooser._outputs(features), log_base, sharpness)
         scores = outputs if base is None else base + sharpness * outputs
         score = output if base is None else scores.gather(1, actions)[:, 0]
         return Evaluation(value, output, q, log_pi, q - value, score >= scores.amax(1))

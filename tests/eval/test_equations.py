@@ -19,20 +19,6 @@ def test_a_zero_in_the_prior_removes_an_action():
     assert eq.soft_value(th.tensor([1.0, 99.0]), th.tensor([1.0, 0.0]).log(), 1000.0).item() == pytest.approx(1.0)
 
 
-def test_the_value_of_another_networks_policy_by_hand():
-    q, choosing, log_prior = th.tensor([4.0, 8.0, 99.0]), th.tensor([math.log(3), 0, 0]), th.tensor([0.5, 0.5, 0]).log()
-    expected = 0.75 * (4 - math.log(1.5)) + 0.25 * (8 - math.log(0.5))
-    assert eq.double_value(q, choosing, log_prior, 1.0).item() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("beta", [0.1, 3.0, 1000.0])
-def test_no_policy_is_worth_more_than_the_soft_value_and_the_posterior_is_worth_that(beta):
-    q, other, logits = th.randn(3, 200, 5, generator=th.Generator().manual_seed(0), dtype=th.float64)
-    log_prior = logits.log_softmax(1)
-    assert (eq.double_value(q, other, log_prior, beta) <= eq.soft_value(q, log_prior, beta) + 1e-9).all()
-    th.testing.assert_close(eq.double_value(q, q + 7, log_prior, beta), eq.soft_value(q, log_prior, beta))
-
-
 def test_the_value_after_an_ending_by_hand():
     starts, v_next, ending = np.array([0.0, math.log(3)]), np.array([4.0, 4.0, np.nan]), np.array([0, 0.25, 1])
     for tilt, restart in (0, math.log(3) / 2), (1, math.log(2)):

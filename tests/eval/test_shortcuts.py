@@ -44,19 +44,6 @@ def test_a_hook_sees_every_step_and_the_public_route_gives_the_same_weights(env)
     assert quick[0] == pytest.approx(public[0], abs=2e-4) and quick[1] == pytest.approx(public[1], rel=1e-3)
 
 
-@pytest.mark.parametrize(("arguments", "value"), [({}, 0), ({"double_q": False}, 1), ({"beta": 1.0}, 1)])
-def test_the_targets_value_the_action_that_the_averaged_network_picks(arguments, value):
-    model = EVAL("MlpPolicy", Matching(), policy_kwargs={"net_arch": []}, **arguments)
-    policy = model.policy
-    policy.state.temperature.sharpness = 1000.0
-    with th.no_grad():
-        for head, favourite in (policy.lagged, 0), (policy.averaged, 1):
-            head.mlp.bias0[favourite] = 1
-        states = th.zeros(1, dtype=th.long)
-        values = model._targets._pass(policy.lagged, None, states, states, None, False)[0]
-    assert values == pytest.approx([value], abs=0.01)
-
-
 def test_private_names_stand_in_one_module_and_none_is_imported():
     private = re.compile(r"\b(th|torch)(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\.experimental\.")
     files = Path(sb3_nesm.__file__).parent.rglob("*.py")
