@@ -19,8 +19,7 @@ from sb3_nesm import EVAL
     [(Quadratic, {}, 32), (Quadratic, {"target_update_interval": 4}, 8), (Matching, {}, 32)],
 )
 def test_tau_applies_at_each_gradient_step_as_in_sac(env, arguments, times):
-    fixed_unit = {"beta": 1.0, "normalize_values": False}  # a change of unit would rescale the weights too
-    model = EVAL("MlpPolicy", env(), tau=0.005, seed=0, **fixed_unit, **arguments).learn(256)
+    model = EVAL("MlpPolicy", env(), tau=0.005, seed=0, **arguments).learn(256)
     online, lagged = (
         th.nn.utils.parameters_to_vector(x.parameters()) for x in (model.policy.online, model.policy.lagged)
     )

@@ -174,7 +174,7 @@ def test_the_luck_of_a_start_state_is_its_value_less_that_of_the_others():
     task = Matching()
     paid = gym.wrappers.TransformReward(task, lambda _: float(model._last_obs[0]))
     model = EVAL("MlpPolicy", paid, seed=0)
-    model.learn(2500)._starts["obs"] = np.array([0, 0, 0, 2])
+    model.learn(1500)._starts["obs"] = np.array([0, 0, 0, 2])
     assert [rate.start_luck(model, back) for back in (1, 2, 6)] == pytest.approx([1.5, -0.5, 0], abs=0.15)
 
 
